@@ -1,0 +1,75 @@
+"""Stop a distributed job whose ranks disagree, and say why.
+
+This file is the public API; `rankcheck.distributed` and `rankcheck.testing` add to it, and every other
+module is private. The layers, each built on those before it: `fingerprint` describes and compares calls,
+`store` lets ranks meet, `helper` carries fingerprints, `report` is what users read, `diagnosis` turns
+evidence into a report, `wrapper` is the engine that checks and forwards, and `backends` translate for
+torch and NumPy.
+
+Names load on first use, because every `import torch` and every pytest run executes this file.
+"""
+
+from rankcheck._version import VERSION as __version__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankcheck._switch import install, unwrap, wrap
+    from rankcheck.errors import (
+        DeadlockError,
+        DesyncError,
+        DesyncTimeoutError,
+        DistBackendError,
+        DistError,
+        DistNetworkError,
+        DistStoreError,
+        MismatchError,
+        MissingRankError,
+        NotCheckedError,
+    )
+    from rankcheck.fingerprint import CollectiveFingerPrint
+    from rankcheck.report import Report
+    from rankcheck.wrapper import ProcessGroupWrapper, label
+
+__all__ = [
+    "CollectiveFingerPrint",
+    "DeadlockError",
+    "DesyncError",
+    "DesyncTimeoutError",
+    "DistBackendError",
+    "DistError",
+    "DistNetworkError",
+    "DistStoreError",
+    "MismatchError",
+    "MissingRankError",
+    "NotCheckedError",
+    "ProcessGroupWrapper",
+    "Report",
+    "__version__",
+    "install",
+    "label",
+    "unwrap",
+    "wrap",
+]
+
+_HOMES = {
+    "CollectiveFingerPrint": "fingerprint",
+    "ProcessGroupWrapper": "wrapper",
+    "Report": "report",
+    "install": "_switch",
+    "label": "wrapper",
+    "unwrap": "_switch",
+    "wrap": "_switch",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'rankcheck' has no attribute {name!r}")
+    from importlib import import_module
+
+    value = globals()[name] = getattr(import_module(f"rankcheck.{_HOMES.get(name, 'errors')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,21 @@
+"""The entry point that `import torch` calls. It must be cheap, and must never raise."""
+
+import os
+
+
+def on_import_torch() -> None:
+    if not any(name[:4].upper() == "RANK" and "CH" in name[4:7].upper() for name in os.environ):
+        return
+    try:
+        from rankcheck.settings import Settings
+
+        settings = Settings.read()
+        settings.complain()
+        if settings.mode != "off":
+            from rankcheck.backends.torch import switch_on
+
+            switch_on(settings)
+    except Exception as error:
+        from rankcheck._console import say
+
+        say(f"the job runs unchecked: rankcheck could not start: {error!r}")

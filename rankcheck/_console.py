@@ -1,0 +1,22 @@
+"""Messages on stderr."""
+
+import contextlib
+import sys
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's text cannot steer a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def write(text: str) -> None:
+    """Write to stderr in one piece. A closed or full stderr must not break the job."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def say(message: str) -> None:
+    write(f"rankcheck: {printable(message)}\n")

@@ -1,0 +1,102 @@
+"""The fingerprint of one call, and its encoding."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from rankcheck.fingerprint.codecs import INTEGER, INTEGERS, TEXT, Codec, many, record, take
+
+MAGIC = int.from_bytes(b"rankchk\0", "little")
+VERSION = 1
+ANY_SIZE = -1  # a dimension that may differ between ranks
+
+Shape = tuple[int, ...]
+
+
+class Splits(NamedTuple):
+    """How many elements one rank sends to each member of an all-to-all, and expects from each."""
+
+    sends: tuple[int, ...]
+    expects: tuple[int, ...]
+
+
+def _wire(tag: int, codec: Codec) -> dict[str, Any]:
+    return {"tag": tag, "codec": codec}
+
+
+@dataclass(frozen=True)
+class CollectiveFingerPrint:
+    """What one rank says about one call: metadata only.
+
+    `root` is a group rank. `shapes` has an entry for each tensor or, in an uneven all-gather or
+    reduce-scatter, for each member. `module` is a label that was found rather than given.
+    """
+
+    sequence: int = field(default=0, metadata=_wire(1, INTEGER))
+    op: str = field(default="", metadata=_wire(2, TEXT))
+    tensors: int = field(default=0, metadata=_wire(3, INTEGER))
+    shapes: tuple[Shape, ...] = field(default=(), metadata=_wire(4, many(INTEGERS)))
+    dtypes: tuple[str, ...] = field(default=(), metadata=_wire(5, many(TEXT)))
+    devices: tuple[str, ...] = field(default=(), metadata=_wire(6, many(TEXT)))
+    layouts: tuple[str, ...] = field(default=(), metadata=_wire(7, many(TEXT)))
+    root: int | None = field(default=None, metadata=_wire(8, INTEGER))
+    reduce_op: str | None = field(default=None, metadata=_wire(9, TEXT))
+    splits: Splits | None = field(default=None, metadata=_wire(10, record(Splits._make, INTEGERS, INTEGERS)))
+    label: str | None = field(default=None, metadata=_wire(11, TEXT))
+    module: str | None = field(default=None, metadata=_wire(12, TEXT))
+    callsite: str | None = field(default=None, metadata=_wire(13, TEXT))
+
+    def serialize(self) -> npt.NDArray[np.int64]:
+        """Return one 1-D int64 array: magic, version, length, then (tag, length, words) for each field set."""
+        return np.array(self._words(), dtype=np.int64)
+
+    @classmethod
+    def deserialize(cls, tensor: npt.ArrayLike) -> CollectiveFingerPrint:
+        """Read back what `serialize` gave. Raise ValueError for anything else."""
+        array = np.asarray(tensor)
+        if array.ndim != 1 or array.dtype != np.int64:
+            raise ValueError(f"a fingerprint is a 1-D int64 tensor, not {array.ndim}-D {array.dtype}")
+        words = iter(array.tolist())
+        magic, version, length = take(words, 3)
+        if magic != MAGIC:
+            raise ValueError("this tensor is not a fingerprint")
+        if version != VERSION:
+            raise ValueError(f"fingerprint version {version}; this rankcheck reads version {VERSION}")
+        if length != len(array):
+            raise ValueError(f"the fingerprint should have {length} words, not {len(array)}")
+        values = {}
+        for tag in words:
+            payload = take(words, INTEGER.read(words))
+            if tag in _BY_TAG:  # a later release may add fields
+                name, codec, _ = _BY_TAG[tag]
+                values[name] = codec.read(iter(payload))
+        return cls(**values)
+
+    def _words(self) -> list[int]:
+        words = [MAGIC, VERSION, 0]
+        for tag, (name, codec, default) in _BY_TAG.items():
+            if (value := getattr(self, name)) != default:
+                payload = codec.write(value)
+                words += (tag, len(payload), *payload)
+        words[2] = len(words)
+        return words
+
+
+_BY_TAG = {f.metadata["tag"]: (f.name, f.metadata["codec"], f.default) for f in fields(CollectiveFingerPrint)}
+
+
+def to_bytes(fingerprint: CollectiveFingerPrint) -> bytes:
+    """Return the serialized tensor's memory, little-endian."""
+    words = fingerprint._words()
+    return struct.pack(f"<{len(words)}q", *words)
+
+
+@lru_cache(maxsize=512)
+def from_bytes(data: bytes) -> CollectiveFingerPrint:
+    return CollectiveFingerPrint.deserialize(np.frombuffer(data, "<i8").astype(np.int64))

@@ -1,0 +1,139 @@
+"""What each op requires of its ranks, written so that ranks that agree give equal fingerprints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape, Splits
+
+CONTIGUOUS = "contiguous"
+ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
+
+
+class TensorMeta(NamedTuple):
+    shape: Shape
+    dtype: str
+    device: str = "cpu"
+    layout: str = CONTIGUOUS
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A call's arguments, in no library's terms."""
+
+    rank: int  # within the group
+    size: int
+    tensors: Sequence[TensorMeta] = ()  # this rank's own part: all-gather's input, scatter's output
+    whole: Sequence[TensorMeta] = ()  # the side that holds every member's part; all-to-all's output
+    root: int | None = None
+    reduce_op: str | None = None
+    send_splits: Sequence[int] = ()
+    receive_splits: Sequence[int] = ()
+    backend: str = ""
+
+
+def memory_order(shape: Shape, strides: Sequence[int]) -> str:
+    """Name the order in which dimensions lie in memory. Those of size 1 have no place in it."""
+    if 0 in shape:
+        return CONTIGUOUS
+    steps = [stride for size, stride in zip(shape, strides) if size != 1]
+    order = sorted(range(len(steps)), key=lambda dimension: -steps[dimension])
+    if order == sorted(order):
+        return CONTIGUOUS
+    return f"strides in the order {', '.join(map(str, order))}"
+
+
+def describe_call(form: str, arguments: Arguments) -> CollectiveFingerPrint:
+    """Return the fingerprint of a call, less its sequence number. An unknown form is checked by name."""
+    rule = _RULES.get(form)
+    return rule(form, arguments) if rule else CollectiveFingerPrint(op=form)
+
+
+def _parts(op: str, call: Arguments, raw: Sequence[TensorMeta], **more: Any) -> CollectiveFingerPrint:
+    """Describe this rank's own tensors. `raw` are those whose memory the backend moves as it lies."""
+    values: dict[str, Any] = {
+        "tensors": len(call.tensors),
+        "shapes": tuple(tensor.shape for tensor in call.tensors),
+        "dtypes": tuple(tensor.dtype for tensor in call.tensors),
+        "devices": tuple(tensor.device for tensor in call.tensors),
+        "layouts": tuple(tensor.layout for tensor in raw) or (CONTIGUOUS,) * len(call.tensors),
+    }
+    return CollectiveFingerPrint(op=op, root=call.root, reduce_op=call.reduce_op, **(values | more))
+
+
+def _unless_gloo_copies(call: Arguments) -> Sequence[TensorMeta]:
+    if call.backend != "gloo":
+        return call.tensors
+    return [t if t.layout == "sparse" else t._replace(layout=CONTIGUOUS) for t in call.tensors]
+
+
+def _each_members_shape(call: Arguments) -> dict[str, Any]:
+    """If the parts are uneven, list them all: that list is what the ranks must agree on."""
+    if len(call.tensors) != 1 or len(call.whole) != call.size:
+        return {}
+    own = call.tensors[0].shape
+    if all(math.prod(part.shape) == math.prod(own) for part in call.whole):
+        return {}
+    return {"shapes": tuple(own if i == call.rank else part.shape for i, part in enumerate(call.whole))}
+
+
+def _in_place(form: str, call: Arguments) -> CollectiveFingerPrint:
+    return _parts(form, call, call.tensors)
+
+
+def _flattened(form: str, call: Arguments) -> CollectiveFingerPrint:
+    return _parts(form.removesuffix("_coalesced").removesuffix("_into_tensor"), call, _unless_gloo_copies(call))
+
+
+def _all_gather(form: str, call: Arguments) -> CollectiveFingerPrint:
+    return _parts(form, call, _unless_gloo_copies(call), **_each_members_shape(call))
+
+
+def _reduce_scatter(form: str, call: Arguments) -> CollectiveFingerPrint:
+    return _parts(form, call, call.tensors, **_each_members_shape(call))
+
+
+def _reduce_scatter_tensor(form: str, call: Arguments) -> CollectiveFingerPrint:
+    # Gloo runs the list form as one all-reduce for each member, so there the two forms do not pair.
+    return _parts(form if call.backend == "gloo" else "reduce_scatter", call, call.whole)
+
+
+def _all_to_all(form: str, call: Arguments) -> CollectiveFingerPrint:
+    sends, expects = (tuple(math.prod(t.shape) for t in side) for side in (call.tensors, call.whole))
+    first = Arguments(call.rank, call.size, call.tensors[:1])
+    return _parts(form, first, (), shapes=(), splits=Splits(sends, expects))
+
+
+def _all_to_all_single(form: str, call: Arguments) -> CollectiveFingerPrint:
+    sent, received = call.tensors[0].shape, call.whole[0].shape
+    shapes: tuple[Shape, ...] = ()
+    if sent and sent[1:] == received[1:] and 0 not in sent:  # otherwise only the counts mean anything
+        shapes = ((ANY_SIZE, *sent[1:]) if call.send_splits or call.receive_splits else sent,)
+    splits = Splits(_elements(sent, call.send_splits, call.size), _elements(received, call.receive_splits, call.size))
+    return _parts("all_to_all", call, call.tensors, shapes=shapes, splits=splits)
+
+
+def _elements(shape: Shape, rows: Sequence[int], size: int) -> tuple[int, ...]:
+    width = math.prod(shape[1:])
+    return tuple(count * width for count in rows) if rows else (math.prod(shape) // size,) * size
+
+
+_RULES: dict[str, Callable[[str, Arguments], CollectiveFingerPrint]] = {
+    "all_reduce": _in_place,
+    "all_reduce_coalesced": _flattened,
+    "broadcast": _in_place,
+    "reduce": _in_place,
+    "scatter": _in_place,
+    "gather": _flattened,
+    "all_gather": _all_gather,
+    "all_gather_into_tensor": _flattened,
+    "reduce_scatter": _reduce_scatter,
+    "reduce_scatter_tensor": _reduce_scatter_tensor,
+    "all_to_all": _all_to_all,
+    "all_to_all_single": _all_to_all_single,
+    "send": _in_place,
+    "recv": _in_place,
+}
