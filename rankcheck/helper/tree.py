@@ -1,0 +1,33 @@
+"""The wide tree over a list of ranks. Each subtree is a slice of the list, so sets of ranks stay short."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+WIDTH = 16
+
+
+class Family(NamedTuple):
+    ancestors: tuple[int, ...]  # the parent first
+    children: tuple[int, ...]
+
+
+def branches(ranks: Sequence[int]) -> list[Sequence[int]]:
+    """Cut the ranks below a node into at most WIDTH slices, each headed by its first rank."""
+    length = -(-len(ranks) // WIDTH) or 1
+    return [ranks[start : start + length] for start in range(0, len(ranks), length)]
+
+
+def family(position: int, ranks: Sequence[int]) -> Family:
+    ancestors: list[int] = []
+    subtree: Sequence[int] = range(len(ranks))
+    while subtree[0] != position:
+        ancestors.insert(0, ranks[subtree[0]])
+        subtree = next(branch for branch in branches(subtree[1:]) if position in branch)
+    return Family(tuple(ancestors), tuple(ranks[branch[0]] for branch in branches(subtree[1:])))
+
+
+def height(count: int) -> int:
+    """Return how many levels it takes to reach `count` ranks below a node."""
+    return 0 if count <= 0 else 1 + height(-(-count // WIDTH) - 1)
