@@ -1,0 +1,111 @@
+"""Find where the ranks parted, when calls went on matching by accident after that.
+
+Calls from one site on both ranks cancel out, so only the splits matter. If the other ranks have made this
+rank's present call more often than it has, this rank lags: it spent those turns on calls of its own, and
+those are the cause. A split that healed leaves no lag.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from rankcheck.diagnosis.evidence import Evidence, Posted
+from rankcheck.diagnosis.records import CallRecord, RankState, Split
+from rankcheck.fingerprint.rules import ROOTED_OPS
+
+
+@dataclass(frozen=True)
+class Shift:
+    ranks: tuple[int, ...]  # those that made the extra calls
+    others: tuple[int, ...]
+    split: Split
+    extra: int
+    skipped: bool  # the call is part of the routine, so the others left it out
+
+
+def find_shift(evidence: Evidence, calls: Sequence[Posted]) -> Shift | None:
+    sites = {call.site for _, call in calls}
+    shifts = []
+    for site in sites:
+        here = [posted for posted in calls if posted.call.site == site and posted.rank in evidence.states]
+        found = {p.rank: _explain_lag(evidence, p, sites) for p in here if evidence.states[p.rank].detailed}
+        if explained := next(filter(None, found.values()), None):
+            split, extra = explained
+            ranks = tuple(sorted({p.rank for p in here if p.rank not in found or found[p.rank]}))
+            others = tuple(sorted({rank for rank, _ in calls}.difference(ranks) | {split.other_rank}))
+            shifts.append(Shift(ranks, others, split, extra, split.usual and not _was_usual_for_other(evidence, split)))
+    return min(shifts, key=lambda shift: (shift.split.first, not shift.skipped), default=None)
+
+
+def _was_usual_for_other(evidence: Evidence, split: Split) -> bool:
+    state = evidence.states.get(split.other_rank)
+    mirror = (split.channel, split.other, split.own)
+    return bool(state and any(s.usual and (s.channel, s.own, s.other) == mirror for s in state.splits))
+
+
+def _explain_lag(evidence: Evidence, posted: Posted, sites_at_fault: set[int]) -> tuple[Split, int] | None:
+    rank, call = posted
+    splits = sorted((s for s in evidence.states[rank].splits if s.channel == call.channel), key=lambda s: s.first)
+    own, other = Counter[int](), Counter[int]()
+    for split in splits:
+        own[split.own] += split.count
+        other[split.other] += split.count
+    if other[call.site] <= own[call.site]:
+        return None
+    common = {site for site in other if own[site] or site == call.site}
+    lag = sum(max(other[site] - own[site], 0) for site in common)
+    first_splits: dict[int, Split] = {}
+    for split in splits:
+        first_splits.setdefault(split.own, split)
+    # A site first paired with one that this rank never calls is its own branch of the same step.
+    extras = [s for s in first_splits.values() if own[s.own] > other[s.own] and s.other in common]
+    extras = [s for s in extras if not _is_taking_turns(s, call, sites_at_fault)]
+    chosen = None
+    while extras and lag > 0:  # the latest first: earlier ones may have been made up for
+        chosen = extras.pop()
+        lag -= own[chosen.own] - other[chosen.own]
+    return (chosen, own[chosen.own] - other[chosen.own]) if chosen else None
+
+
+def _is_taking_turns(split: Split, call: CallRecord, sites_at_fault: set[int]) -> bool:
+    """Recognise ranks that swap two branches, as when each in turn is the root."""
+    if split.other != call.site:
+        return False
+    return split.own in sites_at_fault or (len(sites_at_fault) == 1 and split.op in ROOTED_OPS)
+
+
+def follows_routine(sites: Sequence[int]) -> bool:
+    """Say whether the last of a channel's call sites has come after the one before it earlier too."""
+    pairs = list(pairwise(sites))
+    return bool(pairs) and pairs[-1] in pairs[:-1]
+
+
+def sites_up_to(state: RankState, call: CallRecord) -> list[int]:
+    return [c.site for c in state.history if c.channel == call.channel and c.serial <= call.serial]
+
+
+def derive_splits(states: dict[int, RankState]) -> None:
+    """Fill in `splits` from the histories, for ranks that did not note them as they ran."""
+    rounds: dict[tuple[int, int], dict[int, int]] = {}
+    for rank, state in sorted(states.items()):
+        for call in state.history:
+            if call.site and not call.is_transfer:
+                rounds.setdefault((call.channel, call.sequence), {}).setdefault(call.site, rank)
+    for state in states.values():
+        current = {(call.channel, call.sequence) for call in state.calls}
+        splits: dict[tuple[int, int, int], Split] = {}
+        counts = Counter[tuple[int, int, int]]()
+        for call in state.history:
+            turn = (call.channel, call.sequence)
+            for site, rank in rounds.get(turn, {}).items() if turn not in current else ():
+                if site != call.site and call.site:
+                    counts[key := (call.channel, call.site, site)] += 1
+                    if key not in splits:
+                        usual = follows_routine(sites_up_to(state, call))
+                        splits[key] = Split(*key, rank, call.op, call.sequence, usual=usual)
+        state.splits = tuple(
+            Split(*key, s.other_rank, s.op, s.first, counts[key], s.usual) for key, s in splits.items()
+        )

@@ -1,0 +1,87 @@
+"""Find ranks that have left while others need them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rankcheck.diagnosis.evidence import KILLED, Evidence, Finding, Posted
+from rankcheck.diagnosis.records import AGREED, BLOCKING, CREATE, OPEN, CallRecord, Wait
+
+MONITORED_BARRIER = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
+_LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
+_STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the others may yet finish
+
+
+def find_departures(evidence: Evidence) -> Iterator[Finding]:
+    for key, known in evidence.rounds.items():
+        needy = tuple(Posted(rank, call) for rank, call in known.items() if _needs_every_member(call))
+        if needy and (finding := _never_came(evidence, key, needy, 0.0)):
+            yield finding
+    for rank, wait, calls in evidence.waits:
+        posted = Posted(rank, calls[0])
+        if posted.call.is_transfer and (not wait.brief or wait.failed):
+            finding = _never_came(evidence, (rank, posted.call.serial), (posted,), _LAST_WORDS_PATIENCE)
+            if finding:
+                yield finding
+    yield from _died_in_a_call(evidence)
+
+
+def _needs_every_member(call: CallRecord) -> bool:
+    if call.op == CREATE:
+        return call.status == OPEN and call.manner == BLOCKING and not call.completed
+    return call.status == OPEN and not call.completed and call.op != MONITORED_BARRIER
+
+
+def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], patience: float) -> Finding | None:
+    call = needy[0].call
+    absent = evidence.absent(needy[0])
+    endings = {rank: ending for rank in absent if (ending := evidence.ending(rank, call.group))}
+    if not endings or (call.is_transfer and len(endings) < len(absent)):  # any source needs only one
+        return None
+    if any(ending.how == "unwrapped" for ending in endings.values()):
+        return Finding("unwrapped", call.group, needy)
+    return Finding("missing", key, needy, _first_to_go(evidence, tuple(endings), call.group), patience)
+
+
+def _first_to_go(evidence: Evidence, ranks: tuple[int, ...], group: int) -> tuple[int, ...]:
+    """Leave out the ranks that only followed, because a report or the backend's error ended them."""
+
+    def followed(rank: int) -> bool:
+        ending, state = evidence.ending(rank, group), evidence.states.get(rank)
+        return bool(ending and ending.ours) or bool(state and any(wait.failed for wait in state.waits))
+
+    return tuple(sorted([rank for rank in ranks if not followed(rank)] or ranks))
+
+
+def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
+    stuck: dict[tuple[int, int], list[tuple[Posted, Wait]]] = {}
+    for rank, wait, calls in evidence.waits:
+        call = calls[0]
+        if call.forwarded and call.op != MONITORED_BARRIER:
+            key = (rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
+            stuck.setdefault(key, []).append((Posted(rank, call), wait))
+    for key, waiting in stuck.items():
+        first = waiting[0][0]
+        failed = any(wait.failed for _, wait in waiting)
+        if not failed and evidence.absent(first):
+            continue
+        peers = [first.call.peer] if first.call.peer is not None else evidence.members(first)
+        waiters = {posted.rank for posted, _ in waiting}
+        dead = tuple(rank for rank in peers if rank not in waiters and _died_in(evidence, rank, first.call, failed))
+        if dead:
+            calls_ = tuple(posted for posted, _ in waiting)
+            suspects = _first_to_go(evidence, dead, first.call.group)
+            yield Finding("missing", key, calls_, suspects, 0.0 if failed else _STUCK_PATIENCE)
+
+
+def _died_in(evidence: Evidence, rank: int, call: CallRecord, failed: bool) -> bool:
+    ending = evidence.ending(rank, call.group)
+    if ending is None or ending.how == "unwrapped":
+        return False
+    if rank not in evidence.states:
+        return failed or ending is KILLED
+    if call.is_transfer:
+        return failed and call.status == AGREED
+    history = evidence.states[rank].history
+    own = next((c for c in history if (c.channel, c.sequence) == (call.channel, call.sequence)), None)
+    return own is not None and not own.completed and (failed or bool(ending.exception))

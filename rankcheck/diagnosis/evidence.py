@@ -1,0 +1,126 @@
+"""The states of a job's ranks at about one moment, and what can be concluded from them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from rankcheck.diagnosis.records import AGREED, CallRecord, Ending, Heard, RankState, SiteRecord, Wait
+from rankcheck.fingerprint import Difference
+from rankcheck.helper.meeting import Card
+from rankcheck.report.parts import Frame
+from rankcheck.settings import Settings
+
+KILLED = Ending("killed")
+VANISHED = Ending("vanished")  # nobody who is left saw how
+
+
+class Posted(NamedTuple):
+    rank: int
+    call: CallRecord
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A conclusion. It counts once it has stood, with the same `key`, for `patience` seconds."""
+
+    kind: str
+    key: Hashable
+    calls: tuple[Posted, ...]
+    suspects: tuple[int, ...] = ()
+    patience: float = 0.0
+    differences: tuple[Difference, ...] = ()
+    cycle: tuple[int, ...] = ()
+
+
+@dataclass
+class Evidence:
+    states: dict[int, RankState]
+    settings: Settings = field(default_factory=Settings)
+    cards: Mapping[int, Card] = field(default_factory=dict)
+    gone: set[int] = field(default_factory=set)
+    job: str = ""
+    offline: bool = False  # read from files, so nothing will change
+
+    def __post_init__(self) -> None:
+        self._killed = {rank for state in self.states.values() for rank in state.lost} - self.states.keys()
+        self._absent: dict[tuple[int, int], tuple[int, ...]] = {}
+
+    @cached_property
+    def rounds(self) -> dict[tuple[int, int], dict[int, CallRecord]]:
+        """The ranks' current collectives, by (channel, sequence) and then by rank, earliest first."""
+        rounds: dict[tuple[int, int], dict[int, CallRecord]] = {}
+        for rank, call in self.calls():
+            if not call.is_transfer:
+                rounds.setdefault((call.channel, call.sequence), {})[rank] = call
+        return dict(sorted(rounds.items(), key=lambda item: item[0][1]))
+
+    @cached_property
+    def waits(self) -> list[tuple[int, Wait, list[CallRecord]]]:
+        waits = []
+        for rank, state in sorted(self.states.items()):
+            calls = {call.serial: call for call in state.calls} if state.waits else {}
+            for wait in state.waits:
+                if awaited := [calls[serial] for serial in wait.serials if serial in calls]:
+                    waits.append((rank, wait, awaited))
+        return waits
+
+    @cached_property
+    def sites(self) -> dict[int, SiteRecord]:
+        return {key: site for state in self.states.values() for key, site in state.sites.items()}
+
+    def calls(self) -> Iterator[Posted]:
+        return (Posted(rank, call) for rank, state in sorted(self.states.items()) for call in state.calls)
+
+    def frames(self, site: int) -> tuple[Frame, ...]:
+        return self.sites[site].frames if site in self.sites else ()
+
+    def members(self, posted: Posted) -> tuple[int, ...]:
+        group = self.states[posted.rank].groups.get(posted.call.group)
+        return group.members if group else ()
+
+    def heard(self, channel: int, sequence: int) -> dict[int, Heard]:
+        calls = self.rounds.get((channel, sequence), {}).values()
+        return {heard.rank: heard for call in calls for heard in call.heard}
+
+    def ending(self, rank: int, group: int) -> Ending | None:
+        """Say how a rank has left a group, if it has."""
+        if state := self.states.get(rank):
+            record = state.groups.get(group)
+            early = record.ending if record else None
+            return state.ending if state.ending and not (early and early.exception) else early
+        return KILLED if rank in self._killed else VANISHED if rank in self.gone else None
+
+    def is_silent(self, rank: int) -> bool:
+        return rank not in self.states and rank not in self.gone and rank not in self._killed
+
+    def absent(self, posted: Posted) -> tuple[int, ...]:
+        """Return the ranks that are not known to have made their part of a call."""
+        call = posted.call
+        if call.is_transfer:
+            return self._absent_peers(posted)
+        key = (call.channel, call.sequence)
+        if key not in self._absent:
+            heard = self.heard(*key)
+            settled = any(other.status == AGREED for other in self.rounds.get(key, {}).values())
+            self._absent[key] = tuple(
+                rank
+                for rank in (() if settled else self.members(posted))
+                if rank not in heard
+                and not (rank in self.states and self.states[rank].counts.get(call.channel, 0) >= call.sequence)
+            )
+        return self._absent[key]
+
+    def _absent_peers(self, posted: Posted) -> tuple[int, ...]:
+        rank, call = posted
+        if call.status == AGREED or call.offered or call.heard:
+            return ()
+        peers = [call.peer] if call.peer is not None else [p for p in self.members(posted) if p != rank]
+        for peer in peers:
+            for other in self.states[peer].calls if peer in self.states and not self.states[peer].ending else ():
+                opposite = other.is_transfer and other.op != call.op and other.peer in (rank, None)
+                if opposite and other.status != AGREED and (other.channel, other.tag) == (call.channel, call.tag):
+                    return ()
+        return tuple(peers)

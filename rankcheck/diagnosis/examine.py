@@ -1,0 +1,23 @@
+"""Every question that is put to the evidence, in order of precedence."""
+
+from __future__ import annotations
+
+from rankcheck.diagnosis.departures import find_departures
+from rankcheck.diagnosis.evidence import Evidence, Finding
+from rankcheck.diagnosis.hangs import find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders
+from rankcheck.diagnosis.mismatches import find_mismatches
+
+FAULTS = ("mismatch", "missing", "deadlock", "timeout")
+WARNINGS = ("slow", "stalled", "doubtful_cycle", "opposite_order", "let_go")
+
+
+def examine(evidence: Evidence) -> list[Finding]:
+    """Return the findings, the gravest first. A mismatch or a departure explains any hang beside it."""
+    mismatches = list(find_mismatches(evidence))
+    if mismatches:
+        return mismatches
+    departures = list(find_departures(evidence))
+    if any(not finding.patience for finding in departures):
+        return departures
+    finders = (find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders)
+    return departures + [finding for find in finders for finding in find(evidence)]

@@ -1,0 +1,261 @@
+"""Turn a finding into a report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rankcheck._ranks import name_ranks
+from rankcheck.diagnosis.activities import (
+    at_site,
+    describe_calls,
+    describe_endings,
+    describe_latecomers,
+    group_of,
+    word_call,
+    word_ending,
+    word_op,
+    word_position,
+)
+from rankcheck.diagnosis.advice import absent_from_call, advise
+from rankcheck.diagnosis.alignment import Shift, find_shift
+from rankcheck.diagnosis.evidence import Evidence, Finding, Posted
+from rankcheck.diagnosis.examine import FAULTS
+from rankcheck.diagnosis.records import CREATE, STREAM, Ending
+from rankcheck.diagnosis.timeline import build_timeline
+from rankcheck.diagnosis.variables import differing_variables
+from rankcheck.fingerprint import CollectiveFingerPrint, shared
+from rankcheck.helper.meeting import stable_hash
+from rankcheck.report import Report
+from rankcheck.report.parts import Cause, Process
+
+_Parts = dict[str, Any]
+
+
+def explain(evidence: Evidence, finding: Finding) -> Report:
+    first = finding.calls[0]
+    parts: _Parts = {
+        "kind": finding.kind if finding.kind in FAULTS else "warning",
+        "suspects": finding.suspects,
+        "group": group_of(evidence, first).name,
+        "sequence": first.call.sequence,
+        "cycle": finding.cycle,
+        "job": evidence.job,
+        "id": f"{stable_hash(evidence.job, finding.kind, finding.key):016x}",
+    }
+    if finding.kind in FAULTS:
+        raised = _exceptions_behind(evidence, finding)
+        shift = None if raised else find_shift(evidence, finding.calls)
+        parts |= {
+            "cause": shift and _cause(evidence, shift),
+            "variables": () if raised else differing_variables(evidence, finding.calls),
+            "advice": () if raised else advise(evidence, finding, shift),
+            "timeline": build_timeline(evidence, finding, shift),
+        }
+        parts |= _cleaning_up(evidence, finding, raised) if raised else _WRITERS[finding.kind](evidence, finding)
+    else:
+        parts |= _WRITERS[finding.kind](evidence, finding)
+    return Report(processes=_processes(evidence, parts["suspects"]), **parts)
+
+
+def _processes(evidence: Evidence, ranks: tuple[int, ...]) -> tuple[Process, ...]:
+    cards = [evidence.cards[rank] for rank in ranks if rank in evidence.cards]
+    devices = {rank: evidence.states[rank].device for rank in ranks if rank in evidence.states}
+    return tuple(Process(card.rank, card.host, card.pid, devices.get(card.rank) or card.device) for card in cards)
+
+
+def _cause(evidence: Evidence, shift: Shift) -> Cause:
+    split, like = shift.split, CollectiveFingerPrint(op=shift.split.op)
+    mine = at_site(evidence, shift.ranks, f"{split.op} (call {split.first})", split.own, like)
+    theirs = at_site(evidence, shift.others, f"{split.op} (call {split.first}), paired with it", split.other, like)
+    differing = next((a for a, b in zip(mine.frames, theirs.frames) if a.place != b.place), None)
+    where = f" at {frame.place}" if (frame := differing or next(iter(mine.frames), None)) else ""
+    if shift.skipped:
+        times = "once" if shift.extra == 1 else f"{shift.extra} times"
+        text = f"{name_ranks(shift.others)} skipped the {split.op}{where} {times}"
+    else:
+        count = f"one extra {split.op}" if shift.extra == 1 else f"{shift.extra} extra {split.op} calls"
+        text = f"{name_ranks(shift.ranks)} made {count}{where}"
+    return Cause(f"{text}; every later call was paired with the wrong one", split.first, (mine, theirs))
+
+
+def _exceptions_behind(evidence: Evidence, finding: Finding) -> dict[int, Ending]:
+    """Return the ranks that are elsewhere than the others because they are cleaning up after an exception."""
+    if finding.kind not in ("mismatch", "deadlock"):
+        return {}
+    raised = {rank: call.handling for rank, call in finding.calls if call.handling and not call.handling.ours}
+    calm_sites = {call.site for rank, call in finding.calls if rank not in raised}
+    strayed = any(call.site not in calm_sites for rank, call in finding.calls if rank in raised)
+    return raised if calm_sites and strayed else {}
+
+
+def _cleaning_up(evidence: Evidence, finding: Finding, raised: dict[int, Ending]) -> _Parts:
+    calm = [posted for posted in finding.calls if posted.rank not in raised]
+    cleaning = [posted for posted in finding.calls if posted.rank in raised]
+    return {
+        "kind": "missing",
+        "headline": f"{_word_departure(raised)}, and so never made {word_call(evidence, calm[0])}",
+        "suspects": tuple(sorted(raised)),
+        "cycle": (),
+        "activities": (
+            *describe_endings(evidence, raised),
+            *describe_calls(evidence, cleaning, False, "while handling that: "),
+            *describe_calls(evidence, calm, True),
+        ),
+    }
+
+
+def _word_departure(endings: dict[int, Ending]) -> str:
+    ending = next((e for e in endings.values() if e.exception), next(iter(endings.values())))
+    ranks = [rank for rank, e in endings.items() if (e.how, e.exception) == (ending.how, ending.exception)]
+    frame = next((frame for frame in ending.frames if frame.user), None)
+    where = f" at {frame.place}" if frame and ending.exception else ""
+    rest = f" ({name_ranks(endings.keys() - ranks)} left too)" if len(ranks) < len(endings) else ""
+    return f"{name_ranks(ranks)} {word_ending(ending, len(ranks) > 1)}{where}{rest}"
+
+
+def _mismatch(evidence: Evidence, finding: Finding) -> _Parts:
+    first, fields = finding.calls[0], tuple(dict.fromkeys(d.field for d in finding.differences))
+    ranks = {rank for rank, _ in finding.calls}
+    who = name_ranks(finding.suspects, "disagrees", "disagree") if finding.suspects else f"{name_ranks(ranks)} disagree"
+    what = f"on {' and '.join(fields)}" if len(fields) < 3 else f"on {', '.join(fields)}"
+    position = f"({word_position(evidence, first)})"
+    if first.call.is_transfer:
+        headline = f"a send and its recv, on {name_ranks(ranks)}, disagree {what} {position}"
+    elif first.call.op == CREATE:
+        headline = f"{who} {what} in new_group"
+    elif fields == ("op",):
+        ops = " against ".join(value.value for value in finding.differences[0].values[:3])
+        headline = f"{who} on op: {ops} {position}"
+    else:
+        headline = f"{who} {what} in {first.call.op} {position}"
+    notes = []
+    collective = not first.call.is_transfer and first.call.op != CREATE
+    if collective and (late := set(evidence.members(first)) - ranks):
+        notes.append(f"Not compared: {name_ranks(late)}, which had not made this call yet.")
+    moved = evidence.settings.mode == "watch" or any(call.forwarded for _, call in finding.calls)
+    prints = {call.fingerprint for _, call in finding.calls}
+    return {
+        "headline": headline,
+        "fields": fields,
+        "differences": finding.differences,
+        "same": () if "op" in fields else tuple(shared(prints, fields)),
+        "activities": tuple(describe_calls(evidence, finding.calls, False)),
+        "data_moved": None if first.call.op == CREATE else moved,
+        "notes": tuple(notes),
+    }
+
+
+def _missing(evidence: Evidence, finding: Finding) -> _Parts:
+    first = finding.calls[0]
+    endings = {rank: ending for rank in finding.suspects if (ending := evidence.ending(rank, first.call.group))}
+    waiters = [rank for rank, _ in finding.calls]
+    if absent_from_call(evidence, finding):
+        rest = f"while {name_ranks(waiters, 'waits', 'wait')} in {word_call(evidence, first)}"
+    else:
+        whose = f"rank {first.rank}'s " if first.call.is_transfer else ""
+        rest = f"in the middle of {whose}{word_call(evidence, first)}"
+    return {
+        "headline": f"{_word_departure(endings)} {rest}",
+        "activities": (*describe_endings(evidence, endings), *describe_calls(evidence, finding.calls, True)),
+    }
+
+
+def _deadlock(evidence: Evidence, finding: Finding) -> _Parts:
+    each_other = "waits for itself" if len(finding.cycle) == 1 else "wait for each other"
+    return {
+        "headline": f"deadlock: {name_ranks(finding.cycle)} {each_other}",
+        "activities": tuple(describe_calls(evidence, finding.calls, True)),
+    }
+
+
+def _waited(evidence: Evidence, finding: Finding) -> str:
+    first = finding.calls[0]
+    waits = [wait.age for wait in evidence.states[first.rank].waits if first.call.serial in wait.serials]
+    seconds = max(waits, default=first.call.age)
+    return f" for {seconds:.0f} s" if seconds >= 0.5 else ""
+
+
+def _late(evidence: Evidence, finding: Finding) -> _Parts:
+    first = finding.calls[0]
+    same = [
+        rank
+        for rank, call in finding.calls
+        if (call.channel, call.sequence) == (first.call.channel, first.call.sequence)
+    ]
+    waiters = [first.rank] if first.call.is_transfer else same
+    opening = "timeout" if finding.kind == "timeout" else "warning"
+    activities = describe_calls(evidence, finding.calls, True)
+    if finding.kind == "timeout":  # the ranks in between are part of the story, though they are not overdue
+        listed = {rank for rank, _ in finding.calls}
+        between = [Posted(rank, calls[0]) for rank, _, calls in evidence.waits if rank not in listed]
+        activities += describe_calls(evidence, between, True)
+    latecomers = [rank for rank in finding.suspects if all(rank not in a.ranks for a in activities)]
+    notes = ("The job goes on. This becomes an error only when the call's timeout is up.",)
+    return {
+        "headline": (
+            f"{opening}: {name_ranks(waiters)} waited{_waited(evidence, finding)} in {word_call(evidence, first)}, "
+            f"held up by {name_ranks(finding.suspects)}"
+        ),
+        "activities": (*describe_latecomers(evidence, latecomers), *activities),
+        "notes": notes if finding.kind == "slow" else (),
+    }
+
+
+def _stalled(evidence: Evidence, finding: Finding) -> _Parts:
+    return {
+        "headline": f"warning: {word_call(evidence, finding.calls[0])} has not ended{_waited(evidence, finding)}",
+        "activities": tuple(describe_calls(evidence, finding.calls, True)),
+        "notes": (
+            "All ranks made the same call and are alive. They agree, so look below the program: at the network "
+            "or the device.",
+        ),
+    }
+
+
+def _doubtful_cycle(evidence: Evidence, finding: Finding) -> _Parts:
+    threads = [(rank, name) for rank in finding.cycle for name in evidence.states[rank].free_threads]
+    if any(call.manner == STREAM for _, call in finding.calls):
+        reason = "the calls were queued on the device, and the hosts may yet make the missing ones"
+    elif threads:
+        reason = f'the thread "{threads[0][1]}" on rank {threads[0][0]} may yet make the missing call'
+    else:
+        reason = "one of the waits may end by itself"
+    return {
+        "headline": f"warning: possible deadlock: {name_ranks(finding.cycle)} wait for each other",
+        "activities": tuple(describe_calls(evidence, finding.calls, True)),
+        "notes": (f"The job goes on, because {reason}.",),
+    }
+
+
+def _let_go(evidence: Evidence, finding: Finding) -> _Parts:
+    return {
+        "headline": f"warning: {word_call(evidence, finding.calls[0])} goes ahead before every rank has made it",
+        "activities": tuple(describe_calls(evidence, finding.calls, True)),
+        "notes": (
+            f"The program relies on {word_op(finding.calls[0].call)} returning early on some ranks, which not "
+            "every backend allows. The call is still compared when the others make it.",
+        ),
+    }
+
+
+def _opposite_order(evidence: Evidence, finding: Finding) -> _Parts:
+    steps = zip(finding.calls, ("first: ", "then: ") * 2)
+    return {
+        "headline": f"warning: {name_ranks(rank for rank, _ in finding.calls)} use two device groups in opposite order",
+        "activities": tuple(a for posted, prefix in steps for a in describe_calls(evidence, [posted], False, prefix)),
+        "notes": ("This can deadlock on the device. Issue the two calls in one order on every rank.",),
+    }
+
+
+_WRITERS: dict[str, Callable[[Evidence, Finding], _Parts]] = {
+    "mismatch": _mismatch,
+    "missing": _missing,
+    "deadlock": _deadlock,
+    "timeout": _late,
+    "slow": _late,
+    "stalled": _stalled,
+    "doubtful_cycle": _doubtful_cycle,
+    "let_go": _let_go,
+    "opposite_order": _opposite_order,
+}

@@ -1,0 +1,46 @@
+"""The table of recent calls, with a row for each kind of rank, that the HTML page shows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rankcheck.diagnosis.activities import users_frames, word_op
+from rankcheck.diagnosis.alignment import Shift
+from rankcheck.diagnosis.evidence import Evidence, Finding
+from rankcheck.report.parts import Cell, Row
+
+_MOST_COLUMNS = 12
+_MOST_ROWS = 16
+
+
+def build_timeline(evidence: Evidence, finding: Finding, shift: Shift | None) -> tuple[Row, ...]:
+    """Columns are sequence numbers if the fault is on one channel. Otherwise they count back from 0."""
+    fault = finding.calls[0].call
+    one_channel = not fault.is_transfer and len({call.channel for _, call in finding.calls}) == 1
+    at_fault = {(rank, call.serial) for rank, call in finding.calls}
+
+    def place(site: int) -> str:
+        frames = users_frames(evidence.frames(site))
+        return " < ".join(frame.place for frame in frames[:2])
+
+    rows: dict[tuple[Cell, ...], list[int]] = {}
+    for rank, state in sorted(evidence.states.items()):
+        calls = list(state.history)
+        if one_channel:
+            recent = range(fault.sequence - _MOST_COLUMNS + 1, fault.sequence + 1)
+            calls = [call for call in calls if call.channel == fault.channel and call.sequence in recent]
+        calls = calls[-_MOST_COLUMNS:]
+        cells = {
+            (column := call.sequence if one_channel else index + 1 - len(calls)): Cell(
+                column, word_op(call), place(call.site), "fault" if (rank, call.serial) in at_fault else ""
+            )
+            for index, call in enumerate(calls)
+        }
+        if cells and shift and one_channel:
+            split = shift.split
+            site = split.own if rank in shift.ranks else split.other
+            cell = cells.get(split.first, Cell(split.first, split.op, place(site)))
+            cells[split.first] = replace(cell, mark="split")
+        if cells:
+            rows.setdefault(tuple(cell for _, cell in sorted(cells.items())), []).append(rank)
+    return tuple(Row(tuple(ranks), cells) for cells, ranks in rows.items())[:_MOST_ROWS]

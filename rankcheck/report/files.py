@@ -1,0 +1,119 @@
+"""Where reports go on disk, and how each gets printed and saved once on each host."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankcheck._console import write
+from rankcheck.report.model import Report
+from rankcheck.report.terminal import render
+
+_LOCK_SECONDS = 5.0
+
+
+def private_folder() -> Path:
+    """Return this user's folder for locks and running jobs. Raise OSError if someone else could use it."""
+    folder = Path(tempfile.gettempdir(), f"rankcheck-jobs-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not private to this user")
+    return folder
+
+
+def output_folder(directory: str, job: str) -> Path:
+    """Return the folder for a job's report and traces, and make it if need be."""
+    folder = Path(directory or Path(tempfile.gettempdir(), f"rankcheck-{job}"))
+    folder.mkdir(mode=0o777 if directory else 0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Write a file so that it is never seen, or left, half-written."""
+    with _staged(path, data) as staged:
+        staged.replace(path)
+
+
+def publish(report: Report, directory: str, occasion: str) -> Report:
+    """Print and save a report, unless another rank on this host has. Return it with its path.
+
+    When this returns, the report is out: a launcher may kill every rank as soon as one raises.
+    """
+    with first_on_host(f"{report.job}-{occasion}") as first:
+        try:
+            path = output_folder(directory, report.job) / "report.json"
+            if first:
+                _save(report.changed(path=str(path)), path)
+            report = report.changed(path=str(path)) if path.exists() else report
+        except OSError as error:
+            report = report.changed(notes=(*report.notes, f"This report could not be saved: {error}"))
+        if first:
+            show(report)
+    return report
+
+
+def show(report: Report) -> None:
+    write("\n" + render(report, sys.stderr) + "\n")
+
+
+def _save(report: Report, path: Path) -> None:
+    with _staged(path, report.to_json().encode()) as staged:
+        with contextlib.suppress(FileNotFoundError):
+            if f'"id": "{report.id}"' not in path.read_text(errors="replace"):  # hosts may share the folder
+                path.rename(_name_for_earlier(path))
+        staged.replace(path)
+
+
+def _name_for_earlier(path: Path) -> Path:
+    saved = path.stat().st_mtime_ns
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(saved // 10**9))
+    earlier = path.with_name(f"report-{stamp}.json")
+    return path.with_name(f"report-{stamp}-{os.urandom(3).hex()}.json") if earlier.exists() else earlier
+
+
+@contextlib.contextmanager
+def _staged(path: Path, data: bytes) -> Iterator[Path]:
+    staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        staged.write_bytes(data)
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def first_on_host(name: str) -> Iterator[bool]:
+    """Say whether this process is the first to come. The others wait until the first has finished."""
+    try:
+        descriptor = os.open(private_folder() / f"{name}-{socket.gethostname()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError:
+        yield True  # better twice than never
+        return
+    try:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not _try_lock(descriptor) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        yield os.fstat(descriptor).st_size == 0
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, 1)  # a mark that needs no space on the disk
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # a file system without locks
+    return True

@@ -1,0 +1,94 @@
+"""The pieces of which a report is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankcheck.fingerprint import Difference
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str = ""
+    module: str = ""
+    user: bool = True  # as against a library's
+    short_file: str = ""
+    source: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.short_file or self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What some ranks are doing, or last did, and where."""
+
+    ranks: tuple[int, ...]
+    action: str
+    op: str = ""
+    group: str = ""
+    sequence: int | None = None
+    frames: tuple[Frame, ...] = ()  # the user's, innermost first
+    through: str = ""  # the library function that the user's line called
+    framework: str = ""
+    waits_for: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Where the ranks parted, if that was before the call that failed."""
+
+    text: str
+    sequence: int
+    activities: tuple[Activity, ...]
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int
+    host: str
+    pid: int
+    device: str
+
+
+@dataclass(frozen=True)
+class Cell:
+    column: int
+    op: str
+    place: str
+    mark: str = ""  # "split" or "fault"
+
+
+@dataclass(frozen=True)
+class Row:
+    ranks: tuple[int, ...]
+    cells: tuple[Cell, ...]
+
+
+@dataclass(frozen=True)
+class Content:
+    """Everything that a report's text says, as data."""
+
+    kind: str
+    headline: str
+    fields: tuple[str, ...] = ()
+    suspects: tuple[int, ...] = ()
+    group: str = ""
+    sequence: int | None = None
+    cause: Cause | None = None
+    differences: tuple[Difference, ...] = ()
+    same: tuple[str, ...] = ()
+    activities: tuple[Activity, ...] = ()
+    cycle: tuple[int, ...] = ()
+    variables: tuple[Difference, ...] = ()
+    processes: tuple[Process, ...] = ()
+    notes: tuple[str, ...] = ()
+    data_moved: bool | None = None  # None where the question does not arise
+    advice: tuple[str, ...] = ()
+    timeline: tuple[Row, ...] = ()
+    job: str = ""
+    id: str = ""
+    path: str = ""

@@ -1,0 +1,163 @@
+"""A report as lines of styled text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rankcheck._console import printable
+from rankcheck._ranks import name_ranks
+from rankcheck.fingerprint import Difference
+from rankcheck.report.parts import Activity, Content, Frame
+
+MOST_LINES = 60
+_WIDTH = 110
+_MOST_VALUES = 4
+_MOST_ACTIVITIES = 6
+_MOST_PROCESSES = 3
+_MOST_CYCLE = 8
+_LONGEST_LABEL = 22
+
+Span = tuple[str, str]  # text, and its role: "headline", "label", "value", "place", "source" or ""
+Line = list[Span]
+_Row = tuple[str, Line]
+
+
+def layout(report: Content) -> list[Line]:
+    blocks = [
+        _cause(report),
+        [row for difference in report.differences for row in _difference(difference)] + _same(report),
+        _cycle(report) + _activities(report.activities),
+        _variables(report) + _processes(report),
+    ]
+    width = max((len(label) for block in blocks for label, _ in block if len(label) <= _LONGEST_LABEL), default=0)
+    lines: list[Line] = [[(f"rankcheck: {report.headline}", "headline")]]
+    for block in filter(None, blocks):
+        lines.append([])
+        for label, line in block:
+            if len(label) > width:
+                lines.append([(f"  {label}", "label")])
+                label = ""
+            lines.append([(f"  {label:{width}}   ", "label"), *line])
+    closing: list[Line] = [[(line, "")] for text in _closing(report) for line in _wrap(text, _WIDTH)]
+    closing = closing[: MOST_LINES // 3] + ([[(f"Saved to {report.path}", "")]] if report.path else [])
+    room = MOST_LINES - len(closing) - 1
+    if len(lines) > room:
+        lines[room - 1 :] = [[("  ... the rest is in the report's JSON", "")]]
+    lines += [[], *closing] if closing else []
+    return [[(printable(text), role) for text, role in line] for line in lines]
+
+
+def plain(lines: Sequence[Line]) -> str:
+    return "".join("".join(text for text, _ in line).rstrip() + "\n" for line in lines)
+
+
+def short_form(report: Content) -> str:
+    lines = [f"rankcheck: {report.headline}"]
+    if report.kind == "mismatch":
+        # People search their logs for these two phrases.
+        aspects = "; ".join(f"{d.field}: {_values_in_a_sentence(d)}" for d in report.differences)
+        lines.append("Detected mismatch between collectives on ranks.")
+        lines.append(f"Collectives differ in the following aspects: {aspects}.")
+    if report.cause:
+        lines.append(f"Likely cause: {report.cause.text}.")
+    for activity in report.activities[:3]:
+        where = f" at {activity.frames[0].place}" if activity.frames else ""
+        lines.append(f"{name_ranks(activity.ranks)}: {activity.action}{where}")
+    if report.path:
+        lines.append(f"The full report is in {report.path}")
+    return "\n".join(map(printable, lines))
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+
+
+def _labelled(label: str, lines: Sequence[Line]) -> list[_Row]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
+def _cause(report: Content) -> list[_Row]:
+    if not report.cause:
+        return []
+    sentence: list[Line] = [[(line, "value")] for line in _wrap(report.cause.text, _WIDTH - 18)]
+    return _labelled("likely cause", sentence) + _activities(report.cause.activities)
+
+
+def _difference(difference: Difference) -> list[_Row]:
+    shown = difference.values[:_MOST_VALUES]
+    width = max((len(name_ranks(value.ranks)) for value in shown), default=0)
+    lines: list[Line] = [[(f"{name_ranks(v.ranks):{width}}   ", ""), (v.value, "value")] for v in shown]
+    if rest := difference.values[_MOST_VALUES:]:
+        lines.append([(f"and {len(rest)} more values", "")])
+    if difference.detail and lines:
+        lines[-1].append((f"   ({difference.detail})", ""))
+    return _labelled(difference.field, lines)
+
+
+def _same(report: Content) -> list[_Row]:
+    return [("same", [(", ".join(report.same), "")])] if report.same else []
+
+
+def _cycle(report: Content) -> list[_Row]:
+    if not report.cycle:
+        return []
+    names = [f"rank {rank}" for rank in report.cycle]
+    if len(names) > _MOST_CYCLE:
+        names[_MOST_CYCLE - 2 : -1] = [f"({len(names) - _MOST_CYCLE + 1} more)"]
+    return [("cycle", [(" -> ".join([*names, names[0]]), "value")])]
+
+
+def _activities(activities: Sequence[Activity]) -> list[_Row]:
+    rows = []
+    for activity in activities[:_MOST_ACTIVITIES]:
+        others = [other.frames for other in activities if other.frames != activity.frames]
+        rows += _labelled(name_ranks(activity.ranks), list(_activity(activity, others)))
+    if rest := {rank for activity in activities[_MOST_ACTIVITIES:] for rank in activity.ranks}:
+        rows.append(("others", [(f"{name_ranks(rest)}: not shown here", "")]))
+    return rows
+
+
+def _activity(activity: Activity, others: Sequence[tuple[Frame, ...]]) -> Iterator[Line]:
+    waits = f", waiting for {name_ranks(activity.waits_for)}" if activity.waits_for else ""
+    framework = f": {activity.framework}" if activity.framework else ""
+    yield [(activity.action, "value"), (framework + waits, "")]
+    for depth, frame in enumerate(_frames_worth_showing(activity.frames, others)):
+        source = [("   " + frame.source, "source")] if frame.source else []
+        function = f" in {frame.function}" if frame.function not in ("", "<module>") else ""
+        yield [("from " if depth else "at ", ""), (frame.place, "place"), (function, ""), *source]
+    if activity.through:
+        yield [(f"through {activity.through}", "")]
+
+
+def _frames_worth_showing(frames: tuple[Frame, ...], others: Sequence[tuple[Frame, ...]]) -> list[Frame]:
+    """Take the line itself and its caller, and any caller that tells it from the other ranks' calls."""
+    depths = {0, 1}
+    for other in others:
+        depths.add(next((i for i, (a, b) in enumerate(zip(frames, other)) if a.place != b.place), 0))
+    return [frames[depth] for depth in sorted(depths)[:3] if depth < len(frames)]
+
+
+def _values_in_a_sentence(difference: Difference) -> str:
+    shown = ", ".join(f"{v.value} on {name_ranks(v.ranks)}" for v in difference.values[:_MOST_VALUES])
+    return shown + (", ..." if len(difference.values) > _MOST_VALUES else "")
+
+
+def _variables(report: Content) -> list[_Row]:
+    lines: list[Line] = [[(d.field, "value"), (f" = {_values_in_a_sentence(d)}", "")] for d in report.variables]
+    return _labelled("differs", lines)
+
+
+def _processes(report: Content) -> list[_Row]:
+    lines: list[Line] = [
+        [(", ".join(filter(None, [f"rank {p.rank}: host {p.host}", f"process {p.pid}", p.device])), "")]
+        for p in report.processes[:_MOST_PROCESSES]
+    ]
+    if rest := report.processes[_MOST_PROCESSES:]:
+        lines.append([(f"and {len(rest)} more, on {len({p.host for p in rest})} host(s)", "")])
+    return _labelled("runs on", lines)
+
+
+def _closing(report: Content) -> list[str]:
+    moved = {None: [], False: ["Nothing was sent."], True: ["Data may have moved."]}[report.data_moved]
+    return [*report.notes, " ".join([*moved, *report.advice])]
