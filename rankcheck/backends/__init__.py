@@ -1,0 +1,1 @@
+"""Adapters: each translates one library's calls for the engine."""

@@ -1,0 +1,98 @@
+"""One checked torch group: turns an op's arguments into a request for the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from rankcheck.backends.torch import internals
+from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name
+from rankcheck.diagnosis.records import ASYNC, BLOCKING, STREAM
+from rankcheck.fingerprint import Arguments, describe_call
+from rankcheck.wrapper.calls import Request
+from rankcheck.wrapper.process_group import ProcessGroupWrapper
+from rankcheck.wrapper.session import Session
+
+FAKE = "fake"
+_MOST_REQUESTS = 512
+_TAGLESS = ("nccl", "xccl")
+_plain_wait: Callable[..., Any] = dist.Work.wait
+
+
+class TorchGroup(ProcessGroupWrapper):
+    def __init__(self, session: Session, name: str, members: Sequence[int], key: str, timeout: float | None) -> None:
+        super().__init__(None, session, name=name, members=members, key=key, timeout=timeout)
+        self.requests: dict[tuple[Any, ...], Request | None] = {}
+        self.open_batch: Any = None  # the device of a `_coalescing_manager` block that has not ended
+        self._backends: dict[str, str] = {}
+
+    def attach(self, inner: Any) -> None:
+        """Take the torch group, which does not exist yet while its creation is being checked."""
+        self.inner = inner
+        self._backends = internals.backend_names(inner)
+        at_creation = self.group.timeout()
+        self.group.timeout = lambda: internals.timeout_of(inner) or at_creation
+        self.group.interrupt = self._interrupt
+
+    def learn(self, key: tuple[Any, ...], op: Op, arguments: Sequence[Any], style: str) -> Request | None:
+        if len(self.requests) >= _MOST_REQUESTS:
+            self.requests.clear()
+        request = self.requests[key] = self._describe(op, arguments, style)
+        return request
+
+    def _describe(self, op: Op, arguments: Sequence[Any], style: str) -> Request | None:
+        """Return None for a call that the backend will refuse before it counts it."""
+        named, members = op.by_name(arguments), self.group.members
+        own, whole = (() if index is None else flat(arguments[index]) for index in (op.own, op.whole))
+        tensors = own or [tensor for argument in arguments for tensor in flat(argument)]
+        device = tensors[0].device.type if tensors else "cpu"
+        backend = self._backends.get(device)
+        root, peer = named.get("root_rank"), named.get("dst", named.get("src"))
+        if backend in (None, FAKE) or any(r is not None and not 0 <= r < len(members) for r in (root, peer)):
+            return None
+        if op.is_transfer and backend == "gloo" and not (len(own) == 1 and _is_plain(own[0]) and device == "cpu"):
+            return None
+        if op.is_transfer and backend == "gloo" and peer == self.group.route.position:
+            return None
+        call = Arguments(
+            rank=self.group.route.position,
+            size=len(members),
+            tensors=[meta(tensor) for tensor in own],
+            whole=[meta(tensor) for tensor in whole],
+            root=root,
+            reduce_op=None if op.reduce_op is None else reduce_op_name(arguments[op.reduce_op]),
+            send_splits=named.get("input_split_sizes", ()),
+            receive_splits=named.get("output_split_sizes", ()),
+            backend=str(backend),
+        )
+        on_device = device != "cpu" and backend != "gloo"
+        monitored = op.form == "monitored_barrier"
+        synchronous = style == "blocking" or named.get("async_op") is False or monitored
+        moves_nothing = bool(own) and not op.is_transfer and not any(t.numel() for t in (*own, *whole))
+        if not synchronous or moves_nothing:
+            manner: str = ASYNC
+        else:
+            manner = STREAM if on_device and op.form != "barrier" else BLOCKING
+        milliseconds = named.get("timeout") or -1
+        return Request(
+            describe_call(op.form, call),
+            call.rank,
+            str(backend),
+            manner,
+            on_device=on_device,
+            peer=None if peer is None else members[peer],
+            tag=0 if backend in _TAGLESS else named.get("tag", 0),
+            timeout=milliseconds / 1000 if milliseconds > 0 else None,
+            held=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
+        )
+
+    def _interrupt(self) -> bool:
+        if self._backends.get("cpu") == "gloo" and (inner := self.inner) is not None:
+            internals.wake_gloo(inner, _plain_wait)
+        return set(self._backends.values()) == {"gloo"}
+
+
+def _is_plain(tensor: Any) -> bool:
+    return not tensor.is_sparse and bool(tensor.is_contiguous())

@@ -1,0 +1,244 @@
+"""Every private name of torch that rankcheck uses. `what_is_missing` probes for them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+OLDEST = (2, 10)
+_UNUSED_TAG = 0x7FC0FFEE
+_NEEDED = (
+    "_C._dispatch_get_all_op_names",
+    "_C._dispatch_keyset_full_after",
+    "_C.DispatchKeySet.raw_repr",
+    "_C.DisableTorchFunction",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._dynamo.eval_frame._FrameExecStrategy",
+    "distributed.ProcessGroup.unbox",
+    "distributed.ProcessGroup.shutdown",
+    "distributed.ProcessGroup.get_group_store",
+    "distributed.ProcessGroup._get_backend",
+    "distributed.ProcessGroup._start_coalescing",
+    "distributed.Work.unbox",
+    "distributed.Work._source_rank",
+    "distributed.distributed_c10d._new_process_group_helper",
+    "distributed.distributed_c10d._world",
+    "distributed.distributed_c10d.BackendConfig",
+)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_library = None  # unreferenced, it would remove its kernels
+
+
+class Operator(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    redispatch: Callable[..., Any]
+
+
+class GroupSpec(NamedTuple):
+    """A group that is about to connect."""
+
+    name: str
+    description: str
+    members: list[int]  # empty for the default group
+    rank: int | None
+    size: int
+    backends: dict[str, str]  # by device type
+    store: Any
+    timeout: float | None
+    eager: bool
+
+
+def what_is_missing() -> str:
+    """Say why this torch cannot be checked, or return "" if it can."""
+    release = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+    if release < OLDEST:
+        return f"torch {torch.__version__} is too old: rankcheck needs {OLDEST[0]}.{OLDEST[1]} or newer"
+    missing = [name for name in _NEEDED if _look_up(name) is None]
+    return f"torch {torch.__version__} lacks torch.{', torch.'.join(missing)}" if missing else ""
+
+
+def _look_up(path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+
+
+def _c10d() -> Any:
+    return dist.distributed_c10d
+
+
+# The dispatcher.
+
+
+def operators() -> Iterator[Operator]:
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith("c10d::") and "." not in qualified:
+            op = getattr(torch.ops.c10d, qualified[6:]).default
+            names = tuple(argument.name for argument in op._schema.arguments)
+            defaults = tuple(argument.default_value for argument in op._schema.arguments)
+            yield Operator(qualified[6:], names, defaults, op._handle.redispatch_boxed)
+
+
+def register_kernel(name: str, kernel: Callable[..., Any]) -> None:
+    """Have every call of a c10d op pass through `kernel`, just before the backend's own."""
+    global _library
+    _library = _library or torch.library.Library("c10d", "IMPL")
+    _library.impl(name, never_compiled(kernel), "BackendSelect", with_keyset=True)
+
+
+def read_keyset(keyset: Any) -> tuple[Any, bool, bool]:
+    """Return the keys to go on with, whether the tensors are real, and whether they have strides."""
+    keys = torch._C.DispatchKey
+    onward = keyset & torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+    return onward, not keyset.has(keys.Meta), "Sparse" not in repr(keyset)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep Dynamo out of a function and its callees. `torch.compiler.disable` would take seconds to import."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def shape_without_hooks(tensor: Any) -> list[int]:
+    with torch._C.DisableTorchFunction():
+        return list(tensor.shape)
+
+
+# Who is calling.
+
+
+def transfer_style(frame: FrameType | None) -> str:
+    """Tell "blocking", "batched" and "async" sends and receives apart, which only the callers show."""
+    outer = frame.f_back if frame else None
+    if outer and outer.f_globals is vars(_c10d()):
+        return {"send": "blocking", "recv": "blocking", "batch_isend_irecv": "batched"}.get(
+            outer.f_code.co_name, "async"
+        )
+    return "async"
+
+
+def is_waited_for_in_cpp(frame: FrameType | None) -> bool:
+    return frame is None or frame.f_globals.get("__name__") in ("torch._ops", "torch.autograd.graph")
+
+
+# Hooks.
+
+
+def patch_method(owner: Any, name: str, before: Callable[..., None]) -> None:
+    original = getattr(owner, name)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    # By this name pybind11 knows that a Python subclass's call has come back up, and does not recurse.
+    method.__code__ = method.__code__.replace(co_name=name)
+    setattr(owner, name, functools.wraps(original)(never_compiled(method)))
+
+
+def on_batch(opened: Callable[..., None], closed: Callable[..., None]) -> None:
+    patch_method(dist.ProcessGroup, "_start_coalescing", opened)
+    patch_method(dist.ProcessGroup, "_end_coalescing", closed)
+
+
+def close_batch(group: Any, device: Any) -> None:
+    _c10d()._world.pg_coalesce_state.pop(group, None)
+    group._end_coalescing(device)
+
+
+def around_group_creation(hook: Callable[[GroupSpec, Callable[[], Any]], Any]) -> None:
+    """Call `hook(spec, make)` for each group, on non-members too. `make` returns (group, store)."""
+    original = _c10d()._new_process_group_helper
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    @never_compiled
+    def create(*args: Any, **kwargs: Any) -> Any:
+        make = functools.partial(original, *args, **kwargs)
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+            spec = GroupSpec(
+                str(given["group_name"]),
+                given.get("group_desc") or "",
+                list(given["global_ranks_in_group"]),
+                given["group_rank"],
+                given["group_size"],
+                _c10d().BackendConfig(given["backend"]).get_device_backend_map(),
+                given["store"],
+                given["timeout"].total_seconds(),
+                given.get("device_id") is not None,
+            )
+        except (TypeError, ValueError, KeyError, AttributeError):
+            return make()  # torch will say what is wrong with these arguments
+        return hook(spec, make)
+
+    _c10d()._new_process_group_helper = create
+
+
+def around_store_creation(hook: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> None:
+    """Call `hook(arguments, make)` when `init_process_group` is about to host its store."""
+    module = sys.modules.get("torch.distributed.rendezvous")
+    original = getattr(module, "_create_c10d_store", None)
+    if module is None or original is None:
+        return
+
+    @functools.wraps(original)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        make = functools.partial(original, *args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        hosting = given.get("rank") == 0 and not module._torchelastic_use_agent_store()
+        return hook(given, make) if hosting and sys._getframe(2).f_code.co_name == "init_process_group" else make()
+
+    module._create_c10d_store = create  # type: ignore[attr-defined]
+
+
+# Groups and handles.
+
+
+def global_ranks(group: Any) -> list[int] | None:
+    """Return a group's members in group order, or None if torch's registry does not hold it."""
+    positions = _c10d()._world.pg_group_ranks.get(group)
+    return None if positions is None else sorted(positions, key=positions.get)
+
+
+def backend_names(group: Any) -> dict[str, str]:
+    config = _c10d()._world.pg_backend_config.get(group)
+    if config:
+        return dict(pair.split(":", 1) for pair in config.split(","))
+    return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+
+def timeout_of(group: Any) -> float | None:
+    """Read the backend's timeout, which a program may change at any time."""
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            return float(group._get_backend(device).options._timeout.total_seconds())
+    return None
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def wake_gloo(group: Any, wait: Callable[..., Any]) -> None:
+    """Fail every call stuck on a Gloo group. Only a receive that times out does that; `abort` does not."""
+    backend = group._get_backend(torch.device("cpu"))
+    for peer in [peer for peer in range(group.size()) if peer != group.rank()][:16]:
+        try:
+            wait(backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG), timedelta(milliseconds=10))
+        except RuntimeError as error:
+            if "imed out" in str(error):  # otherwise this one connection was closed already
+                return

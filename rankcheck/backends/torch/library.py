@@ -1,0 +1,64 @@
+"""What the engine is told about torch, and which groups the hook cannot see."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankcheck.backends.torch import internals
+from rankcheck.backends.torch.group import FAKE
+from rankcheck.wrapper.process_host import Library
+
+
+def _device() -> str:
+    # The current device belongs to a thread, and this may be asked on any, so the launcher's word is used.
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and cuda.is_initialized():
+        world = dist.group.WORLD
+        bound = getattr(world, "bound_device_id", None)
+        return str(bound or f"cuda, local rank {os.environ.get('LOCAL_RANK', 'unknown')}")
+    return "cpu"
+
+
+def _describe(value: Any) -> str | None:
+    kind = type(value)
+    if kind is torch.Size:
+        return str(list(value))
+    if kind is torch.dtype:
+        return str(value)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        try:
+            return f"tensor {internals.shape_without_hooks(value)}"
+        except RuntimeError:  # a nested tensor has no one shape
+            return None
+    return None
+
+
+LIBRARY = Library(getattr(dist, "DistError", None), _device, _describe)
+
+
+def master_of(store: Any) -> str:
+    """Return the host of a job's store, or "" if it has none."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return str(store.host) if isinstance(store, dist.TCPStore) else ""
+
+
+def why_unseen(group: Any) -> str:
+    """Say why a group's calls would not pass through the hook, or return "" if they do."""
+    kind = type(group)
+    if kind is dist.ProcessGroup:
+        backends = set(internals.backend_names(group).values())
+        return "its backend is fake, so there are no other ranks" if backends == {FAKE} else ""
+    if isinstance(group, dist.ProcessGroup):
+        return f"{kind.__name__} is a Python subclass of ProcessGroup, whose calls bypass torch's dispatcher"
+    if hasattr(group, "allreduce"):
+        return f"a bare {kind.__name__} bypasses torch's dispatcher. Pass the ProcessGroup that holds it"
+    hints = {"process_group": ". Pass its .process_group", "get_group": ". Pass one of its groups: .get_group(name)"}
+    return f"a {kind.__name__} is not a ProcessGroup" + next(
+        (h for name, h in hints.items() if hasattr(group, name)), ""
+    )

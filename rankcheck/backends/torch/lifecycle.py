@@ -1,0 +1,265 @@
+"""Which torch groups are checked, from `init_process_group` or `wrap` until they are destroyed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from rankcheck._console import say
+from rankcheck.backends.torch import hook, internals, latecomers
+from rankcheck.backends.torch.group import FAKE, TorchGroup
+from rankcheck.backends.torch.internals import GroupSpec
+from rankcheck.backends.torch.library import LIBRARY, master_of, why_unseen
+from rankcheck.diagnosis.activities import DEFAULT_GROUP
+from rankcheck.errors import NotCheckedError, also
+from rankcheck.settings import Settings
+from rankcheck.wrapper.checked_group import note_creation
+from rankcheck.wrapper.leaving import leave
+from rankcheck.wrapper.process_host import note_outcome
+from rankcheck.wrapper.session import Session
+from rankcheck.wrapper.startup import Arrival
+
+
+class _State:
+    """This process's share of one world."""
+
+    def __init__(self) -> None:
+        self.session: Session | None = None
+        self.checks_every_group = False
+        self.left_alone: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.incarnations = Counter[str]()
+
+
+_settings: Settings | None = None  # set once every world is to be checked
+_state = _State()
+_hooked = False
+
+
+def switch_on(settings: Settings) -> None:
+    global _settings
+    if not dist.is_available():
+        _give_up(settings, "this torch was built without torch.distributed")
+        return
+    first, _settings = _settings is None, settings
+    if first:
+        internals.around_group_creation(_create)
+        internals.around_store_creation(lambda given, make: latecomers.host_store(_settings or settings, given, make))
+    if dist.is_initialized() and not _state.checks_every_group:
+        world = dist.group.WORLD
+        if reason := why_unseen(world):
+            raise _refusal(reason)
+        session = _state.session or Session(world.rank(), world.size(), settings, LIBRARY)
+        if _meet(session, world, "install", range(world.size()), "did not call rankcheck.install()") is not None:
+            _state.session, _state.checks_every_group = session, True
+
+
+def wrap(group: Any, settings: Settings) -> Any:
+    if group is None and not dist.is_initialized():
+        raise _refusal("there is no default group yet. Call init_process_group first, or use rankcheck.install()")
+    inner = dist.group.WORLD if group is None else group
+    if type(inner) is int and inner == dist.GroupMember.NON_GROUP_MEMBER:
+        return group
+    if reason := why_unseen(inner):
+        raise _refusal(reason)
+    if (known := hook.checked.get(id(inner)) or _adopt(inner, quietly=True)) and known.group.ending is None:
+        return group
+    members = internals.global_ranks(inner)
+    if members is None:  # assembled by hand, so it is a world of its own
+        session = Session(inner.rank(), inner.size(), settings, LIBRARY)
+    else:
+        session = _state.session or Session(dist.get_rank(), dist.get_world_size(), settings, LIBRARY)
+    ranks = members or range(inner.size())
+    if (meeting := _meet(session, inner, "wrap", ranks, "did not call rankcheck.wrap() on this group")) is not None:
+        _state.session = _state.session if members is None else session
+        _state.left_alone.discard(inner)
+        _register(TorchGroup(session, _title(inner), ranks, str(meeting), None), inner)
+    return group
+
+
+def unwrap(group: Any) -> Any:
+    inner = dist.group.WORLD if group is None else group
+    if isinstance(inner, dist.ProcessGroup):
+        _adopt(inner, quietly=True)  # so that the others can be told, even if it has had no call here
+        _state.left_alone.add(inner)
+        _release(inner, "unwrapped")
+    return group
+
+
+def _meet(session: Session, inner: Any, topic: str, members: Sequence[int], why_absent: str) -> int | None:
+    problem = internals.what_is_missing()
+    store, meeting = inner.get_group_store(), None
+    try:
+        timeout = None if problem else internals.timeout_of(inner)
+        meeting = Arrival(session, store, topic, members, master_of(store), timeout, problem).complete(why_absent)
+    finally:
+        if meeting is None and session is not _state.session:
+            session.close()
+    if meeting is not None:
+        _install_hooks()
+    return meeting
+
+
+def _install_hooks() -> None:
+    global _hooked
+    if not _hooked:
+        _hooked = True
+        hook.install(_adopt)
+        for name in ("shutdown", "abort"):
+            internals.patch_method(dist.ProcessGroup, name, _before_shutdown)
+
+
+def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
+    if set(spec.backends.values()) == {FAKE} or _settings is None:
+        return make()
+    if not spec.members:
+        return _create_world(spec, make, _settings)
+    session = _state.session
+    if session is None or not _state.checks_every_group:
+        return make()
+    frame = sys._getframe()
+    if session.rank not in spec.members:
+        note_creation(session, spec.name, spec.members, 0, frame)
+        return make()
+    title = _title_of(spec.name, spec.description)
+    group = TorchGroup(session, title, spec.members, _key(spec.name), spec.timeout)
+    made = group.create(spec.name, _connects_at_once(spec), frame, make)
+    if id(made[0]) in hook.checked or why_unseen(made[0]):  # torch may hand back a group that it had
+        group.end("unwrapped")
+    else:
+        _register(group, made[0])
+    return made
+
+
+def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) -> Any:
+    global _state
+    if spec.rank is None or spec.rank < 0:
+        made = make()
+        _give_up(settings, "the MPI backend has no store in which the ranks could meet", made[0].rank() == 0)
+        return made
+    session, members = Session(spec.rank, spec.size, settings, LIBRARY), range(spec.size)
+    try:
+        master = master_of(spec.store)
+        arrival = Arrival(
+            session, spec.store, latecomers.WORLD, members, master, spec.timeout, internals.what_is_missing()
+        )
+        meeting = arrival.meeting
+        made = latecomers.watch(meeting, spec.store, settings, spec.timeout or 0, make) if meeting else make()
+        if reason := why_unseen(made[0]):
+            _give_up(settings, reason, spec.rank == 0)
+        elif _connects_at_once(spec):
+            arrival.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
+        else:
+            arrival.complete("did not reach init_process_group in time, or RANKCHECK is not set there")
+    finally:
+        if not session.id:
+            session.close()
+    if session.id:
+        _install_hooks()
+        _state = _State()
+        _state.session, _state.checks_every_group = session, True
+        _register(TorchGroup(session, DEFAULT_GROUP, members, spec.name, spec.timeout), made[0])
+    return made
+
+
+def _connects_at_once(spec: GroupSpec) -> bool:
+    lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() in ("1", "true", "y", "yes")
+    return spec.eager or ("gloo" in spec.backends.values() and not lazy)
+
+
+def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
+    """Take on a group that was made before `install`, or in a way that we do not see, such as `split_group`."""
+    session = _state.session
+    if session is None or not _state.checks_every_group or inner in _state.left_alone:
+        return None
+    with session.lock:
+        if group := hook.checked.get(id(inner)):
+            return group
+        members = internals.global_ranks(inner)
+        if members is not None and session.rank in members and not why_unseen(inner):
+            return _register(TorchGroup(session, _title(inner), members, _key(inner.group_name), None), inner)
+    _state.left_alone.add(inner)
+    if members is None and not quietly and not why_unseen(inner):
+        session.host.say_once("unknown", "a group that torch does not list is not checked; rankcheck.wrap() checks it")
+    return None
+
+
+def _register(group: TorchGroup, inner: Any) -> TorchGroup:
+    group.attach(inner)
+    hook.checked[id(inner)] = group
+    return group
+
+
+def _release(inner: Any, how: str) -> None:
+    if group := hook.checked.pop(id(inner), None):
+        group.session.interrupt_stuck_groups()
+        group.end(how, sys.exc_info()[1] if how == "destroyed" else None)
+        if how == "destroyed" and group.session is not _state.session:
+            leave(group.session, how, sys.exc_info()[1])
+        group.inner = None
+        hook.forget_handles()
+
+
+def _before_shutdown(inner: Any) -> None:
+    global _state
+    session = _state.session
+    if session is None or inner is not dist.group.WORLD:
+        _state.left_alone.add(inner)
+        _release(inner, "destroyed")
+        return
+    _state = _State()
+    owed = leave(session, "destroyed", sys.exc_info()[1])
+    for key, group in list(hook.checked.items()):
+        if group.session is session:
+            group.end("destroyed")
+            hook.checked.pop(key).inner = None
+    hook.forget_handles()
+    if owed:
+        raise session.desync_error(owed)
+
+
+def _key(name: str) -> str:
+    """A counted name is never used twice in a world, but a hashed one can be."""
+    if name.isdigit():
+        return name
+    _state.incarnations[name] += 1
+    return f"{name}/{_state.incarnations[name]}"
+
+
+def _title(inner: Any) -> str:
+    if internals.global_ranks(inner) is None:
+        return ""
+    return DEFAULT_GROUP if inner is dist.group.WORLD else _title_of(inner.group_name, inner.group_desc)
+
+
+def _title_of(name: str, description: str) -> str:
+    return description if description not in ("", "undefined") else name if name.isdigit() else ""
+
+
+def _refusal(reason: str) -> NotCheckedError:
+    return also(NotCheckedError, LIBRARY.error)(f"rankcheck: cannot check this group: {reason}")
+
+
+def _give_up(settings: Settings, reason: str, speak: bool = True) -> None:
+    note_outcome("off", text=reason)
+    if settings.required:
+        raise _refusal(reason)
+    if speak:
+        say(f"the job goes on unchecked: {reason}")
+
+
+def _forget_in_child() -> None:
+    global _state
+    # The objects are kept: a backend's destructor would wait for threads that the child does not have.
+    _inherited.append((_state, dict(hook.checked)))
+    _state = _State()
+    hook.checked.clear()
+
+
+_inherited: list[object] = []
+os.register_at_fork(after_in_child=_forget_in_child)

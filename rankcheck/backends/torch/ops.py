@@ -1,0 +1,104 @@
+"""Read c10d's ops: which argument is what."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from rankcheck.backends.torch.internals import Operator
+from rankcheck.fingerprint import TensorMeta, memory_order
+
+
+class _Form(NamedTuple):
+    name: str
+    own: str = ""  # the argument that holds this rank's part
+    whole: str = ""  # the one that holds every member's
+
+
+_FORMS = {
+    "allreduce_": _Form("all_reduce", "tensors"),
+    "allreduce_coalesced_": _Form("all_reduce_coalesced", "tensors"),
+    "broadcast_": _Form("broadcast", "tensors"),
+    "reduce_": _Form("reduce", "tensors"),
+    "gather_": _Form("gather", "input_tensors"),
+    "gather_into_tensor_": _Form("gather", "input_tensor"),
+    "scatter_": _Form("scatter", "output_tensors"),
+    "allgather_": _Form("all_gather", "input_tensors", "output_tensors"),
+    "_allgather_base_": _Form("all_gather_into_tensor", "input_tensor"),
+    "allgather_coalesced_": _Form("all_gather_into_tensor", "input_list"),
+    "allgather_into_tensor_coalesced_": _Form("all_gather_into_tensor", "inputs"),
+    "reduce_scatter_": _Form("reduce_scatter", "output_tensors", "input_tensors"),
+    "_reduce_scatter_base_": _Form("reduce_scatter_tensor", "output_tensor", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": _Form("reduce_scatter_tensor", "outputs", "inputs"),
+    "alltoall_": _Form("all_to_all", "input_tensors", "output_tensors"),
+    "alltoall_base_": _Form("all_to_all_single", "input", "output"),
+    "barrier": _Form("barrier"),
+    "monitored_barrier_": _Form("monitored_barrier"),
+    "send": _Form("send", "tensors"),
+    "recv_": _Form("recv", "tensors"),
+    "recv_any_source_": _Form("recv", "tensors"),
+}
+_PLAIN_ARGUMENTS = ("root_rank", "src", "dst", "tag", "async_op", "timeout")
+_SPLIT_ARGUMENTS = ("input_split_sizes", "output_split_sizes")
+
+
+class Op:
+    """One op's argument positions, taken from its schema. An op we don't know is checked by name alone."""
+
+    def __init__(self, operator: Operator) -> None:
+        names = operator.arguments
+        form = _FORMS.get(operator.name, _Form(operator.name.strip("_")))
+        if not {form.own, form.whole} <= {"", *names}:
+            form = _Form(operator.name.strip("_"))
+        self.form = form.name
+        self.is_transfer = form.name in ("send", "recv")
+        self.group = names.index("process_group")
+        self.own = names.index(form.own) if form.own else None
+        self.whole = names.index(form.whole) if form.whole else None
+        self.reduce_op = names.index("reduce_op") if "reduce_op" in names else None
+        self._plain = [index for index, name in enumerate(names) if name in _PLAIN_ARGUMENTS]
+        self._splits = [index for index, name in enumerate(names) if name in _SPLIT_ARGUMENTS]
+        self._operator = operator
+
+    def signature(self, arguments: Sequence[Any], strided: bool) -> list[Any]:
+        """Return all that a call's fingerprint depends on, as cheaply as can be, to look it up by."""
+        parts: list[Any] = [self]
+        for index in (self.own, self.whole):
+            if index is not None:
+                for tensor in flat(arguments[index]):
+                    parts += (tensor.shape, strided and tensor.stride(), tensor.dtype)
+                parts.append(None)
+        if self.reduce_op is not None:
+            parts.append(arguments[self.reduce_op].op())
+        given = len(arguments)
+        for index in self._plain:
+            if index < given:
+                parts.append(arguments[index])
+        for index in self._splits:
+            parts.append(tuple(arguments[index]))
+        return parts
+
+    def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """Torch leaves trailing defaults out of the call."""
+        return dict(zip(self._operator.arguments, (*arguments, *self._operator.defaults[len(arguments) :])))
+
+
+def flat(value: Any) -> Sequence[Any]:
+    """Return the tensors of a tensor, a list of them, or a list of lists."""
+    if type(value) is not list:
+        return (value,) if isinstance(value, torch.Tensor) else ()
+    return [tensor for inner in value for tensor in inner] if value and type(value[0]) is list else value
+
+
+def meta(tensor: Any) -> TensorMeta:
+    shape = tuple(tensor.shape)
+    layout = memory_order(shape, tensor.stride()) if tensor.layout is torch.strided else "sparse"
+    return TensorMeta(shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type, layout)
+
+
+def reduce_op_name(boxed: Any) -> str:
+    code = boxed.op()
+    return next((n.lower() for n, op in dist.ReduceOp.RedOpType.__members__.items() if op.value == code), str(code))

@@ -1,0 +1,1 @@
+"""The `rankcheck` command."""

@@ -1,0 +1,235 @@
+"""Take one group's calls through the engine, on the caller's thread."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from types import FrameType
+from typing import Any, TypeVar
+
+from rankcheck.diagnosis.departures import MONITORED_BARRIER
+from rankcheck.diagnosis.records import AGREED, ASYNC, BLOCKING, CLOSED, CREATE, DISPUTED, Ending
+from rankcheck.fingerprint import CollectiveFingerPrint
+from rankcheck.helper.meeting import stable_hash
+from rankcheck.wrapper import labels
+from rankcheck.wrapper.calls import Call, Caller, Request
+from rankcheck.wrapper.engine import Names
+from rankcheck.wrapper.introspect import describe_ending
+from rankcheck.wrapper.session import TICK_SECONDS, Session
+from rankcheck.wrapper.sites import Site, fsdp_module
+
+_Result = TypeVar("_Result")
+_BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
+_VERDICT_SECONDS = 5.0
+_BACKEND_ERROR_SECONDS = 1.0
+
+
+def group_id(session: Session, key: str, members: Sequence[int]) -> int:
+    return stable_hash(session.id, key, tuple(members))
+
+
+class CheckedGroup:
+    """Adapters describe a call as a `Request`, and hand it to `run` with the means to make it."""
+
+    def __init__(self, session: Session, number: int, name: str, members: Sequence[int], timeout: float | None) -> None:
+        self.session = session
+        self._engine = session.engine
+        self._callers = session.engine.ledger.callers
+        self._strict = session.settings.mode != "watch"
+        self._name_sites = session.settings.callsites_must_agree
+        self._handled: tuple[int, Ending] | None = None
+        with session.lock:
+            self.group = session.engine.add_group(number, name, members, timeout)
+        self.group.checked &= not session.closed
+
+    def run(
+        self, request: Request, frame: FrameType | None, forward: Callable[..., _Result], *arguments: Any
+    ) -> tuple[_Result, Call | None]:
+        """Check a call made from `frame`, then forward it. The `Call` is None if it went unchecked."""
+        call = self._check(request, frame) if self.group.checked else None
+        if call is None:
+            self.session.refuse_if_required()
+            return forward(*arguments), None
+        caller = self._callers[call.thread]
+        try:
+            if request.op == MONITORED_BARRIER:  # it blocks inside `forward`
+                self._give_way(call)
+                caller.brief = (request.timeout or 0) < _BRIEF_SECONDS
+            result = forward(*arguments)
+        except Exception as error:
+            self._backend_failed(call, caller, error, waiting=request.op in (CREATE, MONITORED_BARRIER))
+            raise
+        finally:
+            caller.waits_for, caller.brief = None, False
+            self._give_way(call)
+        return result, call
+
+    def wait(self, call: Call, seconds: float | None, wait: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Make the backend's own wait for a call, as an edge in the wait-for graph."""
+        if call.stopped_by:
+            raise self.session.desync_error(call.stopped_by)
+        ledger = self._engine.ledger
+        caller = self._callers.get(get_ident()) or self._new_caller()
+        if call.request.manner != BLOCKING:
+            caller.since = ledger.clock()
+            caller.brief = seconds is not None and seconds < _BRIEF_SECONDS
+            if ledger.journal:
+                with self.session.lock:
+                    ledger.journal.waits(call)
+        caller.waits_for = call
+        try:
+            result = wait(*arguments)
+        except Exception as error:
+            self._backend_failed(call, caller, error, waiting=seconds is None)
+            raise
+        finally:
+            caller.waits_for, caller.brief = None, False
+        self.completed(call)
+        return result
+
+    def completed(self, call: Call) -> None:
+        call.completed = True
+        if journal := self._engine.ledger.journal:
+            with self.session.lock:
+                journal.changed(call)
+        if call.status == DISPUTED:
+            self.session.wait_while(lambda: call.status == DISPUTED, _VERDICT_SECONDS)
+        if call.stopped_by:
+            raise self.session.desync_error(call.stopped_by)
+
+    def received_from(self, call: Call, source: int | None) -> None:
+        """Say which global rank an any-source receive took its data from."""
+        try:
+            with self.session.lock:
+                self._engine.transfers.received_from(call, source)
+        except Exception as error:
+            self.session.survive(error)
+
+    def create(self, key: str, blocks: bool, frame: FrameType | None, make: Callable[[], _Result]) -> _Result:
+        """Check the making of this group. Its members find each other under the name `key`."""
+        note_creation(self.session, key, self.group.members, self.group.id, frame)
+        manner = BLOCKING if blocks else ASYNC
+        request = Request(CollectiveFingerPrint(op=CREATE), 0, manner=manner, held=blocks)
+        try:
+            result, call = self.run(request, frame, make)
+        except BaseException as error:
+            self.end("destroyed", error)
+            raise
+        if call and blocks:
+            self.completed(call)
+        return result
+
+    def end(self, how: str, error: BaseException | None = None) -> None:
+        """Note that this rank has "destroyed" or "unwrapped" the group."""
+        try:
+            ending = describe_ending(how, error)
+            with self.session.lock:
+                self._engine.remove_group(self.group, ending)
+        except Exception as failure:
+            self.session.survive(failure)
+
+    def _check(self, request: Request, frame: FrameType | None) -> Call | None:
+        session, engine, thread, call = self.session, self._engine, get_ident(), None
+        try:
+            site = session.sites.at(frame)
+            names = None
+            if labels.by_thread or site.is_orphan or site.fsdp_depth is not None or self._name_sites:
+                site, names = self._name(request, site, frame)
+            error = sys.exc_info()[1]
+            handling = None if error is None else self._describe_handling(error)
+            with session.lock:
+                if not self.group.checked:
+                    return None
+                caller = self._callers.get(thread) or self._new_caller()
+                call = engine.post(self.group, request, site, caller, names, handling)
+                # Even a call that is not held looks at what has come, so that it can be stopped in time.
+                if call.status != AGREED and (self._strict or request.is_new):
+                    request.is_new = False
+                    session.listen(TICK_SECONDS if call.hold_until > call.time else 0)
+                while engine.holds(call):
+                    session.listen(TICK_SECONDS if call.status != AGREED else 0.001)
+                if not call.stopped_by:
+                    return call
+                self._abandon(call)
+        except BaseException as failure:
+            if call:
+                self._abandon(call)
+            if not isinstance(failure, Exception):
+                raise
+            session.survive(failure)
+            return None
+        raise session.desync_error(call.stopped_by)
+
+    def _abandon(self, call: Call) -> None:
+        with self.session.lock:
+            self._callers[call.thread].waits_for = None
+            self._engine.withdraw(call)
+            if call.serial in self._engine.ledger.open:
+                self._engine.ledger.close(call, CLOSED)
+
+    def _new_caller(self) -> Caller:
+        with self.session.lock:
+            return self._callers.setdefault(get_ident(), Caller(get_ident()))
+
+    def _give_way(self, call: Call) -> None:
+        queue = call.channel.unforwarded
+        if queue:
+            with self.session.lock:
+                self._engine.withdraw(call)
+                if queue:
+                    self.session.wake_followers()
+
+    def _name(self, request: Request, site: Site, frame: FrameType | None) -> tuple[Site, Names | None]:
+        thread = get_ident()
+        module = None if site.fsdp_depth is None else fsdp_module(frame, site.fsdp_depth)
+        if site.is_orphan and (borrowed := self.session.sites.borrowed(frame, request.on_device)):
+            site = borrowed[0]
+            thread = borrowed[1] if request.on_device else thread  # a callback's timing says nothing
+        if request.op == CREATE:
+            return site, None
+        callsite = site.users_chain() if self._name_sites and not request.is_transfer else None
+        names = (labels.by_thread.get(thread), module, callsite)
+        return site, None if names == (None, None, None) else names
+
+    def _describe_handling(self, error: BaseException) -> Ending | None:
+        key = hash((id(error), type(error), error.__traceback__ and error.__traceback__.tb_lineno))
+        if self._handled is None or self._handled[0] != key:
+            self._handled = key, describe_ending("handling", error)
+        return self._handled[1] if self._handled[1].exception else None
+
+    def _backend_failed(self, call: Call, caller: Caller, error: Exception, waiting: bool) -> None:
+        """Raise a report if there is one behind the backend's error. Otherwise that error stands."""
+        session, engine = self.session, self._engine
+        try:
+            with session.lock:
+                engine.withdraw(call)
+                session.listen(0)
+                departed = session.transport.gone | engine.ledger.farewells.keys()
+                suspicious = call.status == DISPUTED or not departed.isdisjoint(call.group.members)
+                if (waiting or suspicious) and not call.stopped_by and not engine.off:
+                    caller.failed = True
+                    engine.ledger.alarm(call)
+                    seconds = _VERDICT_SECONDS if call.status == DISPUTED else _BACKEND_ERROR_SECONDS * (1 + suspicious)
+                    if call.request.op != MONITORED_BARRIER or call.status == DISPUTED:
+                        session.wait_while(lambda: not call.stopped_by and not engine.off, seconds)
+                if call.request.is_transfer and not call.stopped_by and not caller.brief:
+                    # The backend has refused it, so our pairing of later sends and receives would be off.
+                    engine.stand_down(f"the backend refused a {call.request.op} on rank {session.rank}")
+        except Exception as failure:
+            session.survive(failure)
+        finally:
+            caller.failed = False
+        if call.stopped_by:
+            ours = session.desync_error(call.stopped_by)
+            if call.request.op != MONITORED_BARRIER:
+                raise ours from error
+
+
+def note_creation(session: Session, key: str, members: Sequence[int], number: int, frame: FrameType | None) -> None:
+    """Remember a `new_group`, member or not: it may explain why a later one fails."""
+    try:
+        with session.lock:
+            session.engine.note_creation(key, members, number, session.sites.at(frame))
+    except Exception as error:
+        session.survive(error)

@@ -1,0 +1,69 @@
+"""Write a rank's trace as the job runs, so that it survives any signal."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from rankcheck._console import say
+from rankcheck._records import pack
+from rankcheck.diagnosis.traces import Event, Header, save_trace
+from rankcheck.wrapper.calls import Call
+from rankcheck.wrapper.ledger import HISTORY, Ledger
+from rankcheck.wrapper.snapshot import Snapshots, record_call, record_group, record_site
+
+MOST_BYTES = 1 << 20  # of events; then the file starts again from a snapshot
+
+
+class TraceJournal:
+    def __init__(self, folder: Path, header: Header, ledger: Ledger, snapshots: Snapshots) -> None:
+        self._folder = folder
+        self._header = header
+        self._ledger = ledger
+        self._snapshots = snapshots
+        self._file: int | None = None
+        self._written = 0
+        self._known: set[int] = set()  # the sites and groups that the file holds
+
+    def called(self, call: Call) -> None:
+        if self._written > MOST_BYTES:
+            self.rewrite()
+            return
+        call.peer = call.request.peer
+        site = None if call.site.key in self._known else record_site(call.site)
+        group = None if call.group.id in self._known else record_group(call.group)
+        self._known.update((call.site.key, call.group.id))
+        self._append(Event(call.serial, call=record_call(call, call.time), site=site, group=group))
+
+    def changed(self, call: Call) -> None:
+        self._append(Event(call.serial, status=call.status, completed=call.completed, heard=call.counterpart))
+
+    def waits(self, call: Call) -> None:
+        self._append(Event(call.serial, waits=True))
+
+    def rewrite(self) -> None:
+        self.close()
+        try:
+            path = save_trace(self._folder, self._header, self._snapshots.take(HISTORY), live=True)
+            self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
+        except OSError as error:
+            self._give_up(error)
+        self._written = 0
+        self._known.clear()
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+    def _append(self, event: Event) -> None:
+        if self._file is not None:
+            try:
+                self._written += os.write(self._file, pack(event))
+            except OSError as error:
+                self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        self.close()
+        self._ledger.journal = None
+        say(f"rank {self._ledger.rank} stops writing its trace, and is still checked: {error}")

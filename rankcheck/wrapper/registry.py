@@ -1,0 +1,94 @@
+"""How `rankcheck status` finds a running job and asks it for a survey."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rankcheck._records import pack, unpack
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.records import RankState
+from rankcheck.helper.link import FrameDecoder
+from rankcheck.helper.meeting import Card
+from rankcheck.helper.tcp import Endpoint
+from rankcheck.helper.transport import GUEST, STATUS
+from rankcheck.report.files import private_folder, write_whole
+from rankcheck.settings import Settings
+from rankcheck.wrapper.engine import Engine
+from rankcheck.wrapper.inquiry import MOST_DETAILED, Question
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One running rank. It holds that rank's token, so it lies in a folder that only the owner can read."""
+
+    job: str
+    rank: int
+    world_size: int
+    pid: int
+    command: str
+    endpoint: Endpoint
+
+    def _path(self) -> Path:
+        return private_folder() / f"{self.job}-{self.rank}-{socket.gethostname()}.rank"
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError):
+            write_whole(self._path(), pack(self))
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path().unlink()
+
+
+@dataclass(frozen=True)
+class _Reply:
+    job: str
+    mode: str
+    states: tuple[RankState, ...] = ()
+    gone: tuple[int, ...] = ()
+    cards: tuple[Card, ...] = ()
+
+
+def listings() -> Iterator[Listing]:
+    """Yield this user's ranks on this host, running or stale. Raise OSError if the folder is not private."""
+    for path in sorted(private_folder().glob(f"*-{socket.gethostname()}.rank")):
+        with contextlib.suppress(OSError, ValueError):
+            yield unpack(Listing, path.read_bytes())
+
+
+def answer_status(engine: Engine, reply: Callable[[bytes], None]) -> None:
+    def send(evidence: Evidence) -> None:
+        cards = tuple(replace(card, endpoint=None) for card in evidence.cards.values())
+        reply(
+            pack(
+                _Reply(
+                    evidence.job, evidence.settings.mode, tuple(evidence.states.values()), tuple(evidence.gone), cards
+                )
+            )
+        )
+
+    if engine.off:
+        reply(pack(_Reply(engine.roster.job, "off")))
+    else:
+        engine.inquiry.look(Question(tuple(engine.roster.ranks[:MOST_DETAILED])), send)
+
+
+def ask_status(listing: Listing, seconds: float) -> Evidence:
+    """Have a rank survey its job. Raise ConnectionError if it has ended, TimeoutError if it is frozen."""
+    endpoint, decoder = listing.endpoint, FrameDecoder()
+    with socket.create_connection((endpoint.address, endpoint.port), seconds) as connection:
+        connection.sendall(struct.pack("<16si", endpoint.token, GUEST) + pack((STATUS,)))
+        while data := connection.recv(1 << 16):
+            try:
+                replies = [unpack(_Reply, message[1]) for message in decoder.feed(data) if message[0] == STATUS]
+            except (ValueError, IndexError, TypeError):
+                break  # another program has the port by now
+            for reply in replies:
+                states, cards = {s.rank: s for s in reply.states}, {card.rank: card for card in reply.cards}
+                return Evidence(states, Settings(mode=reply.mode), cards, set(reply.gone), reply.job)
+    raise ConnectionResetError(f"rank {listing.rank} of job {listing.job} closed the connection")

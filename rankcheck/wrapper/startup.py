@@ -1,0 +1,199 @@
+"""Join a meeting: listen, leave a card, learn the decision, and prove that the helpers reach each other."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+
+from rankcheck._console import say
+from rankcheck._ranks import name_ranks
+from rankcheck._version import VERSION
+from rankcheck.diagnosis.records import OPEN
+from rankcheck.errors import DistNetworkError, NotCheckedError
+from rankcheck.helper.addresses import choose_address, network_identity
+from rankcheck.helper.meeting import Card, Decision, Meeting
+from rankcheck.report.files import output_folder
+from rankcheck.settings import Settings
+from rankcheck.store import Store
+from rankcheck.wrapper.journal import TraceJournal
+from rankcheck.wrapper.leaving import leave_at_exit
+from rankcheck.wrapper.process_host import Library, note_outcome
+from rankcheck.wrapper.registry import Listing
+from rankcheck.wrapper.session import Session
+
+_LONGEST_START = 60.0
+_HELLO_SECONDS = 10.0
+_announced = False
+
+
+class Arrival:
+    """This rank's part in one meeting. The constructor never waits, so a backend can connect meanwhile."""
+
+    def __init__(
+        self,
+        session: Session,
+        store: Store,
+        topic: str,
+        members: Sequence[int],
+        master: str,
+        timeout: float | None,
+        problem: str = "",
+    ) -> None:
+        self.meeting: Meeting | None = None
+        self._session = session
+        self._members = members
+        self._budget = min(_LONGEST_START, (timeout or 2 * _LONGEST_START) / 2)
+        self._failure = ""
+        try:
+            card = self._card(master, problem)
+            self.meeting = Meeting(store, topic, session.rank, members)
+            self.meeting.arrive(card)
+        except Exception as error:
+            self._failure = _word_failure(session, error)
+
+    def complete(self, why_absent: str, all_have_come: bool = False) -> int | None:
+        """Return the meeting's id, or None if the members go unchecked, which one of them has then said."""
+        session = self._session
+        decision = Decision(session.rank, refusal=self._failure)
+        try:
+            if self.meeting and not self._failure:
+                decision = self.meeting.decision(0.0 if all_have_come else 0.9 * self._budget, why_absent)
+                if not decision.refusal:
+                    decision = self._connect(self.meeting, decision)
+        except Exception as error:
+            decision = Decision(session.rank, refusal=_word_failure(session, error))
+            with session.lock:
+                session.engine.stand_down(decision.refusal, quietly=True)
+        if not decision.refusal:
+            self._begin()
+            return decision.id
+        note_outcome("off", text=decision.refusal)
+        if session.settings.required:
+            message = f"rankcheck: RANKCHECK_REQUIRED is set, and the job cannot be checked: {decision.refusal}"
+            raise session.error(NotCheckedError, message)
+        if decision.by == session.rank:
+            scope = "job" if len(self._members) == session.world_size else "group"
+            say(f"the {scope} goes on unchecked: {decision.refusal}")
+        return None
+
+    def _card(self, master: str, problem: str) -> Card:
+        session, settings = self._session, self._session.settings
+        if settings.mode == "invalid":
+            problem = "the value of RANKCHECK could not be read"
+        problem = problem or (session.engine.off and f"checking had stopped: {session.engine.off}")
+        network = ""
+        try:
+            choice = choose_address(settings.interface, master)
+            network = "" if choice.named or choice.bind != choice.advertised else network_identity()
+            if session.endpoint is None and not problem:
+                with session.lock:
+                    session.endpoint = session.transport.listen(choice, settings.ports)
+        except DistNetworkError as error:
+            problem = problem or str(error)
+        terms = {"rankcheck's version": VERSION, **settings.terms()}
+        where = (socket.gethostname(), os.getpid(), session.library.device())
+        return Card(session.rank, *where, session.endpoint, network, terms, problem)
+
+    def _connect(self, meeting: Meeting, decision: Decision) -> Decision:
+        session, transport, whole = (
+            self._session,
+            self._session.transport,
+            len(self._members) == self._session.world_size,
+        )
+        with session.lock:
+            if decision.one_host and whole:
+                transport.keep_to_loopback()
+            transport.endpoints.update({card.rank: card.endpoint for card in decision.cards if card.endpoint})
+            session.engine.roster.add(decision.cards, decision.id, whole)
+            hello = session.engine.greet(decision.id, self._members)
+        deadline = time.monotonic() + min(_HELLO_SECONDS + len(self._members) / 100, 0.8 * self._budget)
+        route = hello.group.route
+        neighbours = {*route.parent, *route.children}
+
+        def pending() -> bool:
+            return hello.status == OPEN and neighbours.isdisjoint(transport.gone)
+
+        called_off = None
+        while pending() and time.monotonic() < deadline and not called_off:
+            session.wait_while(pending, 0.5 if len(neighbours) < 8 else 2.0)
+            called_off = meeting.called_off() if pending() else None
+        if hello.status != OPEN and not session.engine.off:
+            session.id = decision.id if whole else session.id
+            return decision
+        with session.lock:
+            unreached = neighbours.difference(transport.connected()) or neighbours
+            endpoint = transport.endpoints[min(unreached)]
+            reason = session.engine.off or (
+                f"rank {session.rank} cannot reach the helper of {name_ranks(unreached)} at {endpoint.address} port "
+                f"{endpoint.port}. Open RANKCHECK_PORTS in the firewall, or set RANKCHECK_SOCKET_IFNAME"
+            )
+        if unreached == neighbours and len(neighbours) > 1 and not called_off:
+            time.sleep(0.05 * self._budget)  # a rank that knows which peer is at fault should speak first
+        refusal = called_off or meeting.call_off(reason)
+        with session.lock:
+            session.engine.stand_down(refusal.refusal, quietly=True)
+        return refusal
+
+    def _begin(self) -> None:
+        global _announced
+        session, engine = self._session, self._session.engine
+        if not _announced and session.rank == min(self._members):
+            size = len(self._members)
+            say(f"checking {size} rank{'s' * (size != 1)} in {session.settings.mode} mode")
+        _announced = True
+        if session.listing or not session.endpoint:
+            return
+        endpoint = session.transport.endpoints[session.rank]
+        session.listing = Listing(
+            engine.roster.job, session.rank, session.world_size, session.pid, " ".join(sys.argv)[:200], endpoint
+        )
+        session.listing.save()
+        if session.settings.trace:
+            _start_trace(session)
+        note_outcome("checking", job=engine.roster.job, rank=session.rank)
+        leave_at_exit(session)
+        session.start()
+
+
+def connect(
+    store: Store,
+    rank: int,
+    size: int,
+    settings: Settings,
+    library: Library | None = None,
+    master: str = "",
+    timeout: float | None = None,
+) -> Session:
+    """Meet ranks 0 to `size` - 1 through a store. If they go unchecked, the session checks nothing."""
+    session = Session(rank, size, settings, library or Library())
+    try:
+        if (
+            Arrival(session, store, "world", range(size), master, timeout).complete("did not switch rankcheck on")
+            is None
+        ):
+            session.close()
+    except BaseException:
+        session.close()
+        raise
+    return session
+
+
+def _start_trace(session: Session) -> None:
+    engine = session.engine
+    try:
+        folder = output_folder(session.settings.directory, engine.roster.job)
+    except OSError as error:
+        session.host.say_once("trace", f"no traces are written: {error}")
+        return
+    with session.lock:
+        engine.ledger.journal = TraceJournal(folder, session.header(session.rank), engine.ledger, engine.snapshots)
+        engine.ledger.journal.rewrite()
+    session.host.say_once("trace", f"traces go to {folder}")
+
+
+def _word_failure(session: Session, error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return f"rank {session.rank} could not meet the others through the job's store: {type(error).__name__}: {text}"

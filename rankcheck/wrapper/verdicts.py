@@ -1,0 +1,128 @@
+"""A verdict: which calls a fault stops, and how each rank carries that out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rankcheck._records import unpack
+from rankcheck.diagnosis.evidence import Evidence, Finding
+from rankcheck.diagnosis.explain import explain
+from rankcheck.diagnosis.records import CLOSED, CREATE, RankState
+from rankcheck.report import Report
+from rankcheck.wrapper.calls import Call, Group
+from rankcheck.wrapper.collectives import Collectives
+from rankcheck.wrapper.host import Host
+from rankcheck.wrapper.ledger import HISTORY, Ledger
+from rankcheck.wrapper.snapshot import Snapshots
+
+_AFTERMATH_SECONDS = 10.0  # a fault this soon after a fatal one is taken to follow from it
+_STUCK_SECONDS = 3.0
+_WATCH_SECONDS = 1.0
+_MOST_REMEMBERED = 64
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: Report
+    recoverable: bool = False  # nothing was sent, so the group can be used again
+    round: tuple[int, int] | None = None  # this collective is stopped, on ranks that come to it later too
+    calls: tuple[tuple[int, int], ...] = ()  # these (rank, serial) are stopped
+    groups: tuple[int, ...] = ()  # these refuse all further calls
+    ends_job: bool = False
+
+
+class Verdicts:
+    def __init__(self, ledger: Ledger, collectives: Collectives, snapshots: Snapshots, host: Host) -> None:
+        self.owed: Report | None = None  # concerns this rank, and has not been raised on it
+        self.ends_job: Report | None = None
+        self.latest: Report | None = None
+        self.stopped_rounds: dict[tuple[int, int], Report] = {}
+        self.to_interrupt: list[Group] = []
+        self._ledger = ledger
+        self._collectives = collectives
+        self._snapshots = snapshots
+        self._host = host
+        self._published: dict[str, Report] = {}
+        self._fatal: list[tuple[float, Report]] = []
+        self._stopped_at = 0.0
+        self._may_be_stuck_unseen = False
+
+    def reach(self, finding: Finding, evidence: Evidence) -> Verdict:
+        first = finding.calls[0].call
+        watch = self._ledger.settings.mode == "watch"
+        endings = [evidence.ending(rank, first.group) for rank in finding.suspects if finding.kind == "missing"]
+        follows = self.latest and endings and all(ending and ending.ours for ending in endings)
+        report = self.latest if follows and self.latest else explain(evidence, finding)
+        calls = tuple((rank, call.serial) for rank, call in finding.calls if call.is_transfer)
+        unsent = not watch and not any(call.forwarded for _, call in finding.calls)
+        one_channel = len({call.channel for _, call in finding.calls}) == 1
+        if finding.kind == "mismatch" and unsent and first.op != CREATE and one_channel:
+            return Verdict(report, True, None if calls else (first.channel, first.sequence), calls)
+        # When the peer of a send has left, the other pairs of that group are none the worse.
+        groups = () if calls and finding.kind == "missing" else tuple({call.group for _, call in finding.calls})
+        return Verdict(report, calls=calls, groups=groups, ends_job=watch and finding.kind != "timeout")
+
+    def carry_out(self, verdict: Verdict) -> None:
+        ledger = self._ledger
+        report = self.latest = self._publish(verdict)
+        if verdict.round:
+            _remember(self.stopped_rounds, verdict.round, report)
+        if verdict.ends_job and not self.ends_job:
+            self.ends_job = self.owed = report
+            self._stopped_at = ledger.clock()
+        for group in ledger.groups.values():
+            if verdict.ends_job or group.id in verdict.groups:
+                group.broken_by = report
+        serials = {serial for rank, serial in verdict.calls if rank == ledger.rank}
+        for call in {*ledger.open.values(), *ledger.awaited()}:
+            named = call.serial in serials or (call.channel.id, call.sequence) == verdict.round
+            if (named or verdict.ends_job or call.group.id in verdict.groups) and not call.stopped_by:
+                self._stop(call, report, verdict.recoverable)
+
+    def must_terminate(self, now: float) -> bool:
+        """Say whether this rank can be ended only by force: it is stuck, or is not coming back to raise."""
+        waited = now - self._stopped_at
+        if self.owed and self.ends_job and waited > _WATCH_SECONDS and not self._ledger.ending:
+            return True
+        stuck = any(call.stopped_by for call in self._ledger.awaited())
+        return waited > _STUCK_SECONDS and (stuck or bool(self.owed and self._may_be_stuck_unseen))
+
+    def could_not_interrupt(self) -> None:
+        self._may_be_stuck_unseen = True
+
+    def _stop(self, call: Call, report: Report, recoverable: bool) -> None:
+        call.stopped_by = report
+        self._stopped_at = self._ledger.clock()
+        if call.serial in self._ledger.open:
+            self._collectives.close(call, CLOSED)
+        if not call.forwarded:
+            return
+        self.owed = report
+        if recoverable:  # it was let go after the ranks were asked
+            call.group.broken_by = report
+        if not call.completed and call.group not in self.to_interrupt:
+            self.to_interrupt.append(call.group)
+
+    def _publish(self, verdict: Verdict) -> Report:
+        if known := self._published.get(verdict.report.id):
+            return known
+        now = self._ledger.clock()
+        if self._fatal and not verdict.recoverable and now - self._fatal[-1][0] < _AFTERMATH_SECONDS:
+            return self._fatal[-1][1]
+        # Two leaders may word one fatal fault in two ways; only the first of those is printed.
+        occasion = verdict.report.id if verdict.recoverable else f"fatal{len(self._fatal)}"
+        own = self._snapshots.take(HISTORY, with_locals=True)
+        departed = [unpack(RankState, state) for state in self._ledger.farewells.values()]
+        report = self._host.publish(verdict.report, occasion, [own, *departed])
+        _remember(self._published, report.id, report)
+        if not verdict.recoverable:
+            self._fatal.append((now, report))
+        return report
+
+
+def _remember(table: dict[_Key, Report], key: _Key, report: Report) -> None:
+    table[key] = report
+    if len(table) > _MOST_REMEMBERED:
+        del table[next(iter(table))]

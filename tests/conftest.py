@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.jobs")
+
+from tests.jobs import Job, write_program  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start `program(rank)`, or a script, on several ranks. Whatever is left is killed after the test."""
+    jobs = []
+
+    def start(program, ranks=2, timeout=30, init=True, **options):
+        script = write_program(tmp_path, program, timeout, init) if callable(program) else program
+        jobs.append(Job(tmp_path, script, ranks, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+@pytest.fixture
+def run(start):
+    """Like `start`, and wait for the job's end."""
+    return lambda *args, **options: start(*args, **options).wait()
