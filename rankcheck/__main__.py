@@ -1,0 +1,5 @@
+import sys
+
+from rankcheck.cli import main
+
+sys.exit(main())
