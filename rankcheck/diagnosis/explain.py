@@ -96,6 +96,7 @@ def _cleaning_up(evidence: Evidence, finding: Finding, raised: dict[int, Ending]
         "kind": "missing",
         "headline": f"{_word_departure(raised)}, and so never made {word_call(evidence, calm[0])}",
         "suspects": tuple(sorted(raised)),
+        "departure": "raised",
         "cycle": (),
         "activities": (
             *describe_endings(evidence, raised),
@@ -149,6 +150,7 @@ def _mismatch(evidence: Evidence, finding: Finding) -> _Parts:
 def _missing(evidence: Evidence, finding: Finding) -> _Parts:
     first = finding.calls[0]
     endings = {rank: ending for rank in finding.suspects if (ending := evidence.ending(rank, first.call.group))}
+    ways = {"raised" if e.exception else e.how.replace("vanished", "killed") for e in endings.values()}
     waiters = [rank for rank, _ in finding.calls]
     if absent_from_call(evidence, finding):
         rest = f"while {name_ranks(waiters, 'waits', 'wait')} in {word_call(evidence, first)}"
@@ -157,6 +159,7 @@ def _missing(evidence: Evidence, finding: Finding) -> _Parts:
         rest = f"in the middle of {whose}{word_call(evidence, first)}"
     return {
         "headline": f"{_word_departure(endings)} {rest}",
+        "departure": next(how for how in ("raised", "killed", "destroyed", "exited") if how in ways),
         "activities": (*describe_endings(evidence, endings), *describe_calls(evidence, finding.calls, True)),
     }
 

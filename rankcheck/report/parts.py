@@ -76,6 +76,7 @@ class Content:
     headline: str
     fields: tuple[str, ...] = ()
     suspects: tuple[int, ...] = ()
+    departure: str = ""  # how missing suspects left: "raised", "killed", "destroyed" or "exited"
     group: str = ""
     sequence: int | None = None
     cause: Cause | None = None
