@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import struct
 from collections.abc import Callable, Iterator
@@ -12,14 +13,16 @@ from pathlib import Path
 from rankcheck._records import pack, unpack
 from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.records import RankState
-from rankcheck.helper.link import FrameDecoder
 from rankcheck.helper.meeting import Card
 from rankcheck.helper.tcp import Endpoint
 from rankcheck.helper.transport import GUEST, STATUS
 from rankcheck.report.files import private_folder, write_whole
 from rankcheck.settings import Settings
+from rankcheck.store.frames import FrameDecoder
 from rankcheck.wrapper.engine import Engine
 from rankcheck.wrapper.inquiry import MOST_DETAILED, Question
+
+_CONNECT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,17 @@ class Listing:
     def remove(self) -> None:
         with contextlib.suppress(OSError):
             self._path().unlink()
+
+    def is_stale(self) -> bool:
+        """Say whether the rank has ended without removing this, as a killed one does. A frozen one is not stale."""
+        try:
+            os.kill(self.pid, 0)
+            socket.create_connection((self.endpoint.address, self.endpoint.port), _CONNECT_SECONDS).close()
+        except (ProcessLookupError, PermissionError, ConnectionRefusedError, OverflowError):
+            return True
+        except OSError:
+            pass
+        return False
 
 
 @dataclass(frozen=True)
