@@ -109,7 +109,7 @@ def describe_endings(evidence: Evidence, endings: dict[int, Ending]) -> list[Act
     return activities
 
 
-def describe_latecomers(evidence: Evidence, ranks: Sequence[int]) -> list[Activity]:
+def describe_latecomers(evidence: Evidence, ranks: Sequence[int], doing: str = "busy elsewhere") -> list[Activity]:
     def stack(rank: int) -> tuple[Frame, ...] | None:
         return evidence.states[rank].stack if rank in evidence.states else None
 
@@ -120,7 +120,7 @@ def describe_latecomers(evidence: Evidence, ranks: Sequence[int]) -> list[Activi
             activities.append(Activity(tuple(same), action))
         else:
             inner = f"{frames[0].module}.{frames[0].function}" if frames and not frames[0].user else ""
-            activities.append(Activity(tuple(same), "busy elsewhere", frames=users_frames(frames), through=inner))
+            activities.append(Activity(tuple(same), doing, frames=users_frames(frames), through=inner))
         if not frames:
             activities += _last_calls(evidence, same)
     return activities

@@ -20,25 +20,17 @@ _LONGEST_LABEL = 22
 
 Span = tuple[str, str]  # text, and its role: "headline", "label", "value", "place", "source" or ""
 Line = list[Span]
-_Row = tuple[str, Line]
+Labelled = tuple[str, Line]
 
 
 def layout(report: Content) -> list[Line]:
     blocks = [
         _cause(report),
         [row for difference in report.differences for row in _difference(difference)] + _same(report),
-        _cycle(report) + _activities(report.activities),
+        _cycle(report) + activity_rows(report.activities),
         _variables(report) + _processes(report),
     ]
-    width = max((len(label) for block in blocks for label, _ in block if len(label) <= _LONGEST_LABEL), default=0)
-    lines: list[Line] = [[(f"rankcheck: {report.headline}", "headline")]]
-    for block in filter(None, blocks):
-        lines.append([])
-        for label, line in block:
-            if len(label) > width:
-                lines.append([(f"  {label}", "label")])
-                label = ""
-            lines.append([(f"  {label:{width}}   ", "label"), *line])
+    lines: list[Line] = [[(f"rankcheck: {report.headline}", "headline")], *tabulate(blocks)]
     closing: list[Line] = [[(line, "")] for text in _closing(report) for line in _wrap(text, _WIDTH)]
     closing = closing[: MOST_LINES // 3] + ([[(f"Saved to {report.path}", "")]] if report.path else [])
     room = MOST_LINES - len(closing) - 1
@@ -46,6 +38,20 @@ def layout(report: Content) -> list[Line]:
         lines[room - 1 :] = [[("  ... the rest is in the report's JSON", "")]]
     lines += [[], *closing] if closing else []
     return [[(printable(text), role) for text, role in line] for line in lines]
+
+
+def tabulate(blocks: Sequence[Sequence[Labelled]]) -> list[Line]:
+    """Line up the labels of all blocks, and put an empty line before each block."""
+    width = max((len(label) for block in blocks for label, _ in block if len(label) <= _LONGEST_LABEL), default=0)
+    lines: list[Line] = []
+    for block in filter(None, blocks):
+        lines.append([])
+        for label, line in block:
+            if len(label) > width:
+                lines.append([(f"  {label}", "label")])
+                label = ""
+            lines.append([(f"  {label:{width}}   ", "label"), *line])
+    return lines
 
 
 def plain(lines: Sequence[Line]) -> str:
@@ -73,18 +79,18 @@ def _wrap(text: str, width: int) -> list[str]:
     return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
 
 
-def _labelled(label: str, lines: Sequence[Line]) -> list[_Row]:
+def _labelled(label: str, lines: Sequence[Line]) -> list[Labelled]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def _cause(report: Content) -> list[_Row]:
+def _cause(report: Content) -> list[Labelled]:
     if not report.cause:
         return []
     sentence: list[Line] = [[(line, "value")] for line in _wrap(report.cause.text, _WIDTH - 18)]
-    return _labelled("likely cause", sentence) + _activities(report.cause.activities)
+    return _labelled("likely cause", sentence) + activity_rows(report.cause.activities)
 
 
-def _difference(difference: Difference) -> list[_Row]:
+def _difference(difference: Difference) -> list[Labelled]:
     shown = difference.values[:_MOST_VALUES]
     width = max((len(name_ranks(value.ranks)) for value in shown), default=0)
     lines: list[Line] = [[(f"{name_ranks(v.ranks):{width}}   ", ""), (v.value, "value")] for v in shown]
@@ -95,11 +101,11 @@ def _difference(difference: Difference) -> list[_Row]:
     return _labelled(difference.field, lines)
 
 
-def _same(report: Content) -> list[_Row]:
+def _same(report: Content) -> list[Labelled]:
     return [("same", [(", ".join(report.same), "")])] if report.same else []
 
 
-def _cycle(report: Content) -> list[_Row]:
+def _cycle(report: Content) -> list[Labelled]:
     if not report.cycle:
         return []
     names = [f"rank {rank}" for rank in report.cycle]
@@ -108,12 +114,12 @@ def _cycle(report: Content) -> list[_Row]:
     return [("cycle", [(" -> ".join([*names, names[0]]), "value")])]
 
 
-def _activities(activities: Sequence[Activity]) -> list[_Row]:
+def activity_rows(activities: Sequence[Activity], most: int = _MOST_ACTIVITIES) -> list[Labelled]:
     rows = []
-    for activity in activities[:_MOST_ACTIVITIES]:
-        others = [other.frames for other in activities if other.frames != activity.frames]
+    for activity in activities[:most]:
+        others = [other.frames for other in activities[:most] if other.frames != activity.frames]
         rows += _labelled(name_ranks(activity.ranks), list(_activity(activity, others)))
-    if rest := {rank for activity in activities[_MOST_ACTIVITIES:] for rank in activity.ranks}:
+    if rest := {rank for activity in activities[most:] for rank in activity.ranks}:
         rows.append(("others", [(f"{name_ranks(rest)}: not shown here", "")]))
     return rows
 
@@ -143,12 +149,12 @@ def _values_in_a_sentence(difference: Difference) -> str:
     return shown + (", ..." if len(difference.values) > _MOST_VALUES else "")
 
 
-def _variables(report: Content) -> list[_Row]:
+def _variables(report: Content) -> list[Labelled]:
     lines: list[Line] = [[(d.field, "value"), (f" = {_values_in_a_sentence(d)}", "")] for d in report.variables]
     return _labelled("differs", lines)
 
 
-def _processes(report: Content) -> list[_Row]:
+def _processes(report: Content) -> list[Labelled]:
     lines: list[Line] = [
         [(", ".join(filter(None, [f"rank {p.rank}: host {p.host}", f"process {p.pid}", p.device])), "")]
         for p in report.processes[:_MOST_PROCESSES]
