@@ -1,0 +1,40 @@
+"""Whether the embedded backend is checked, and the helper that checks it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from datetime import timedelta
+
+from rankcheck._switch import _settings
+from rankcheck.backends.cpu.group import check_rank
+from rankcheck.helper.addresses import LOOPBACK
+from rankcheck.settings import Settings
+from rankcheck.store import Store
+from rankcheck.store.client import seconds_of
+from rankcheck.store.prefix import host_of
+from rankcheck.wrapper.session import Session
+from rankcheck.wrapper.startup import connect
+
+
+def read_settings() -> Settings:
+    """Read the environment. TORCH_DISTRIBUTED_DEBUG=DETAIL counts where RANKCHECK says nothing."""
+    settings = Settings.read()
+    settings.complain()
+    detail = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").strip().upper() == "DETAIL"
+    return replace(settings, mode="strict") if detail and not os.environ.get("RANKCHECK", "").strip() else settings
+
+
+def master_of(store: Store) -> str:
+    return host_of(store) or LOOPBACK
+
+
+def connect_helper(
+    store: Store, rank: int, size: int, mode: str | None = None, timeout: timedelta | None = None
+) -> Session:
+    """Return the helper that `ProcessGroupWrapper` needs. All `size` ranks call this, and it lasts until exit.
+
+    `mode` is "strict" or "watch". By default it is that of `RANKCHECK`, or else "strict".
+    """
+    seconds = None if timeout is None else seconds_of(timeout)
+    return connect(store, *check_rank(rank, size), _settings(mode), master=master_of(store), timeout=seconds)
