@@ -1,1 +1,90 @@
-"""The pytest plugin."""
+"""The pytest plugin's hooks. Every pytest run loads this file, so all else waits for a marked test."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from rankcheck.testing.nursery import Nursery
+
+_NURSERY: pytest.StashKey[Nursery] = pytest.StashKey()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("rankcheck_backend", "backend of tests marked `ranks`: auto, gloo or embedded", default="auto")
+    parser.addini("rankcheck_timeout", "seconds after which a test marked `ranks` is ended", default="300")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "ranks(n, backend='auto', timeout=300): run the test on n ranks, and fail it if they desync"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if not session.config.option.collectonly and (marked := next(filter(_is_marked, session.items), None)):
+        _nursery_for(marked)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if _is_marked(item):
+        from rankcheck.testing.marker import refuse_other_kinds_of_test
+
+        refuse_other_kinds_of_test(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    if not _is_marked(pyfuncitem):
+        return None
+    from rankcheck.testing.runner import run_on_ranks
+
+    run_on_ranks(pyfuncitem, _nursery_for(pyfuncitem))
+    return True
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    if nursery := config.stash.get(_NURSERY, None):
+        nursery.close()
+
+
+@pytest.fixture
+def rank(request: pytest.FixtureRequest) -> object:
+    """In a test marked `ranks`, the number of the rank that is running it."""
+    _need_marker(request)
+    from rankcheck.testing.cargo import RankNotKnownYet
+
+    return RankNotKnownYet()
+
+
+@pytest.fixture
+def world_size(request: pytest.FixtureRequest) -> int:
+    """In a test marked `ranks`, the number of its ranks."""
+    _need_marker(request)
+    from rankcheck.testing.marker import read_marker
+
+    return read_marker(request.node).size
+
+
+def _is_marked(item: pytest.Item) -> bool:
+    return item.get_closest_marker("ranks") is not None
+
+
+def _need_marker(request: pytest.FixtureRequest) -> None:
+    if not _is_marked(request.node):
+        pytest.fail(f"rankcheck: the fixture {request.fixturename!r} needs @pytest.mark.ranks(n)", pytrace=False)
+
+
+def _nursery_for(item: pytest.Item) -> Nursery:
+    from rankcheck.testing.nursery import Nursery
+
+    nursery = item.config.stash.get(_NURSERY, None)
+    if nursery is None or not nursery.can_run(item):
+        if nursery:
+            nursery.close()
+        nursery = item.config.stash[_NURSERY] = Nursery([*item.session.items, item])
+    return nursery

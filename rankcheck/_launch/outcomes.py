@@ -1,0 +1,89 @@
+"""What a job's ranks have noted about themselves, read back."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rankcheck.report import Report
+from rankcheck.wrapper.registry import Listing, listings
+
+Event = dict[str, Any]
+
+
+class Outcomes:
+    """The events in a folder at one moment, by process id."""
+
+    def __init__(self, folder: Path) -> None:
+        self.logs = {int(path.stem): list(_events_in(path)) for path in folder.glob("*.jsonl")}
+        self.logs = dict(sorted(self.logs.items()))
+
+    def events(self, name: str) -> Iterator[tuple[int, Event]]:
+        return ((pid, event) for pid, log in self.logs.items() for event in log if event["event"] == name)
+
+    def reports(self) -> list[Report]:
+        """Return each fault once, though every rank that it stopped has noted it."""
+        reports: dict[str, Report] = {}
+        for _, event in self.events("fault"):
+            if event["report"]["id"] not in reports:
+                reports[event["report"]["id"]] = report_in(event)
+        return list(reports.values())
+
+    def why_unchecked(self) -> str:
+        """Return the reason why checking did not start or did not last, if a rank gave one."""
+        return next((str(event["text"]) for _, event in self.events("off")), "")
+
+    def ranks(self, event: str) -> set[int]:
+        return {found["rank"] for _, found in self.events(event)}
+
+    def calls_by_group(self) -> dict[tuple[str, str], int]:
+        """Count a collective once, however many ranks took part in it."""
+        counts: dict[tuple[str, str], int] = {}
+        for _, event in self.events("left"):
+            for group, calls in event["calls"].items():
+                counts[event["job"], group] = max(calls, counts.get((event["job"], group), 0))
+        return counts
+
+    def listings(self) -> list[Listing]:
+        """Return the entries of this job's ranks in the list of running jobs."""
+        ours = {(pid, event["job"]) for pid, event in self.events("checking")}
+        try:
+            return [listing for listing in listings() if (listing.pid, listing.job) in ours] if ours else []
+        except OSError:
+            return []
+
+    def unlist(self) -> None:
+        """Remove the entries that killed ranks have left."""
+        for listing in self.listings():
+            listing.remove()
+
+
+def report_in(event: Event) -> Report:
+    return Report.from_json(json.dumps(event["report"]))
+
+
+def is_desync(report: Report, failures: Mapping[int, int] = {}) -> bool:
+    """Tell a desync from the wake of a rank that failed. `failures` holds ranks' exit statuses other than 0."""
+    if report.kind != "missing":
+        return True
+    return report.departure not in ("raised", "killed") and failures.keys().isdisjoint(report.suspects)
+
+
+def word_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+def _events_in(path: Path) -> Iterator[Event]:
+    with contextlib.suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # a line that is still being written
+                yield json.loads(line)

@@ -1,0 +1,157 @@
+"""`rankcheck doctor`: say whether checking will work here."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import import_module, metadata
+from typing import NamedTuple
+
+from rankcheck._console import printable
+from rankcheck._launch.environment import EMBEDDED, GLOO, has_torch
+from rankcheck._launch.output import OUT, to_console
+from rankcheck._version import VERSION
+from rankcheck.cli.samples import run_sample, why_not_caught
+from rankcheck.errors import DistNetworkError
+from rankcheck.helper.addresses import choose_address, listen
+from rankcheck.report.files import private_folder
+from rankcheck.settings import Settings
+
+OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
+DEPRECATED = (
+    "NCCL_BLOCKING_WAIT",
+    "NCCL_ENABLE_TIMING",
+    "NCCL_DESYNC_DEBUG",
+    "NCCL_ASYNC_ERROR_HANDLING",
+    "ENABLE_NCCL_HEALTH_CHECK",
+    "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+)
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_INSTEAD = "so RANKCHECK=1 alone does nothing; `rankcheck run` and rankcheck.install() still check"
+
+
+class Finding(NamedTuple):
+    level: str
+    topic: str
+    text: str
+
+
+class _Torch(NamedTuple):
+    version: str = ""
+    backends: tuple[str, ...] = ()
+    problem: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if checking will work, and with 1 if not."
+
+
+def main(arguments: argparse.Namespace) -> int:
+    levels = []
+    try:
+        for level, topic, text in _examine():
+            to_console(OUT, f"{level:8} {topic:10} {printable(text)}\n")
+            levels.append(level)
+    except KeyboardInterrupt:
+        return 130
+    problems = levels.count(PROBLEM)
+    if problems:
+        to_console(OUT, f"\nChecking will not work here as it should: {problems} problem{'s' * (problems != 1)}.\n")
+    else:
+        to_console(OUT, "\nChecking will work here.\n")
+    return int(problems > 0)
+
+
+def _examine() -> Iterator[Finding]:
+    settings = Settings.read()
+    torch = _probe_torch() if has_torch() else None
+    libraries = ", ".join(f"{name} {_version(name)}" for name in ("numpy", "msgpack", "rich"))
+    yield Finding(OK, "versions", f"rankcheck {VERSION}, Python {platform.python_version()}, {libraries}")
+    if torch is None:
+        yield Finding(OK, "torch", "not installed, so only programs on rankcheck.distributed can be checked")
+    else:
+        yield Finding(PROBLEM, "torch", torch.problem) if torch.problem else Finding(OK, "torch", torch.version)
+    yield Finding(OK, "backends", ", ".join([*(torch.backends if torch else ()), EMBEDDED]))
+    hook = _hook() if torch and not torch.problem else Finding(OK, "hook", "not used without a working torch")
+    yield hook
+    yield _interface(settings)
+    yield from _folders(settings)
+    yield from _variables(settings)
+    if torch and not torch.problem and GLOO in torch.backends:
+        yield _self_test(GLOO, through_entry_point=hook.level == OK)
+    yield _self_test(EMBEDDED, through_entry_point=True)
+
+
+def _version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return "missing"
+
+
+def _probe_torch() -> _Torch:
+    try:
+        version = str(import_module("torch").__version__)
+    except Exception as error:
+        return _Torch(problem=f"torch is installed, but importing it raised {type(error).__name__}: {error}")
+    try:
+        from rankcheck.backends.torch import internals, local
+
+        backends = tuple(local.built_backends())
+        return _Torch(version, backends, internals.what_is_missing() if backends else f"torch {version} has no backend")
+    except Exception as error:
+        return _Torch(version, problem=f"rankcheck cannot use torch {version}: {type(error).__name__}: {error}")
+
+
+def _hook() -> Finding:
+    if not any(point.name == "rankcheck" for point in metadata.entry_points(group="torch.backends")):
+        return Finding(PROBLEM, "hook", f"rankcheck is not installed with pip for {sys.executable}, {_INSTEAD}")
+    if os.environ.get(_AUTOLOAD, "1") != "1":
+        return Finding(PROBLEM, "hook", f"{_AUTOLOAD}={os.environ[_AUTOLOAD]} is set, {_INSTEAD}")
+    return Finding(OK, "hook", "`import torch` loads rankcheck when RANKCHECK is set")
+
+
+def _interface(settings: Settings) -> Finding:
+    try:
+        choice = choose_address(settings.interface, os.environ.get("MASTER_ADDR", ""))
+        for listener in listen([choice.bind], settings.ports):
+            listener.close()
+    except DistNetworkError as error:
+        return Finding(PROBLEM, "interface", str(error))
+    return Finding(OK, "interface", f"{choice.advertised} ({choice.reason})")
+
+
+def _folders(settings: Settings) -> Iterator[Finding]:
+    try:
+        private_folder()
+    except OSError as error:
+        yield Finding(WARNING, "folders", f"`rankcheck status` will find no job: {error}")
+    nearest = settings.directory
+    while nearest and not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if nearest and not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        yield Finding(WARNING, "folders", f"reports cannot be saved in RANKCHECK_DIR={settings.directory}")
+
+
+def _variables(settings: Settings) -> Iterator[Finding]:
+    findings = [Finding(WARNING, "variables", complaint) for complaint in settings.complaints]
+    if settings.mode == "invalid":
+        findings = [f._replace(level=PROBLEM) if f.text.startswith("RANKCHECK=") else f for f in findings]
+    for name in DEPRECATED:
+        if name in os.environ:
+            findings.append(Finding(WARNING, "variables", f"{name} is deprecated: use TORCH_{name}"))
+    yield from findings or [Finding(OK, "variables", "none is misspelt or deprecated")]
+
+
+def _self_test(backend: str, through_entry_point: bool) -> Finding:
+    with tempfile.TemporaryDirectory(prefix="rankcheck-doctor-") as folder:
+        result = run_sample(backend, 2, {**os.environ, "RANKCHECK_DIR": folder}, boot=not through_entry_point)
+    if result.interrupted_by:
+        raise KeyboardInterrupt
+    if problem := why_not_caught(result):
+        return Finding(PROBLEM, "self-test", f"2 ranks on {backend}: {problem}")
+    return Finding(OK, "self-test", f"2 ranks on {backend}: a sound call passed, and a mismatch was caught")

@@ -1,0 +1,118 @@
+"""`rankcheck run`: run a program on checked ranks, and turn its end into an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import shlex
+from pathlib import Path
+
+from rankcheck._console import say, write
+from rankcheck._launch.job import LaunchError, Result, run_job
+from rankcheck._launch.output import OUT, to_console
+from rankcheck.cli import ci_formats
+from rankcheck.cli.program import DEFAULT_RANKS, resolve
+from rankcheck.cli.verdict import Exit, Verdict, judge, word_counts
+from rankcheck.settings import Settings
+
+_MOST_RANKS = 1024
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+_USAGE = """\
+rankcheck run [options] SCRIPT [ARG ...]
+       rankcheck run [options] -m MODULE [ARG ...]
+       rankcheck run [options] -- LAUNCHER [ARG ...]"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = _USAGE
+    parser.epilog = (
+        "Exit codes: 0 clean, 1 the program failed, 2 bad input, 3 desync, 4 nothing was checked, 5 timeout."
+    )
+    add = parser.add_argument
+    add("-n", "--ranks", metavar="N", help=f"how many ranks to start (default: {DEFAULT_RANKS})")
+    add("-m", "--module", action="store_true", help="run a module, as python -m does")
+    add("--timeout", metavar="SECONDS", help="say where each rank is after this long, and end the job; 90s, 10m, 1h")
+    add("--junit", metavar="FILE", help="write the verdict as JUnit XML")
+    add("--port", help="the port at which the ranks meet (default: MASTER_PORT, or a free one)")
+    add("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        return _run(arguments)
+    except LaunchError as error:
+        say(str(error))
+        return Exit.BAD_INPUT
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    wanted = None if arguments.ranks is None else _number("-n", arguments.ranks, _MOST_RANKS)
+    timeout = math.inf if arguments.timeout is None else _seconds(arguments.timeout)
+    command, ranks = resolve(arguments.program, arguments.module, wanted)
+    port = _port(arguments.port, ranks)
+    if arguments.junit is not None:
+        _save_junit(arguments.junit, b"")  # now, and not after an hour's run; nor must an earlier verdict stand
+    Settings.read({name: value for name, value in os.environ.items() if name != "RANKCHECK"}).complain()
+
+    try:
+        result = run_job(command, ranks, port=port, timeout=timeout)
+    except LaunchError:
+        if arguments.junit and os.path.isfile(arguments.junit) and not os.path.islink(arguments.junit):
+            os.unlink(arguments.junit)
+        raise
+    verdict = judge(result, timeout)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        to_console(OUT, "".join(line + "\n" for line in ci_formats.github_annotations(verdict, result)))
+    _summarise(verdict, result)
+    if arguments.junit is not None:
+        name = shlex.join(arguments.program[arguments.program[0] == "--" :])
+        try:
+            _save_junit(arguments.junit, ci_formats.junit(name, verdict, result))
+        except LaunchError as error:
+            say(str(error))
+            return verdict.code or Exit.BAD_INPUT
+    return verdict.code
+
+
+def _summarise(verdict: Verdict, result: Result) -> None:
+    write("\n")
+    say(f"{verdict.name}: {verdict.reason}")
+    for report in verdict.reports[:1]:  # the whole of it is above, behind every rank's traceback
+        write("".join(f"  {line}\n" for line in report.summary().splitlines()[1:]))
+    if verdict.details:
+        write(verdict.details + "\n")
+    say(f"{word_counts(result.outcomes)} in {result.seconds:.1f} s; exit code {verdict.code:d}")
+
+
+def _number(option: str, text: str, most: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= most):
+        raise LaunchError(f"{option} must be a whole number from 1 to {most}, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text[:-1]) * _UNITS[text[-1]] if text[-1:] in _UNITS else float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise LaunchError(f"--timeout must be a time above zero, such as 90 or 10m, not {text!r}")
+    return seconds
+
+
+def _port(given: str | None, ranks: int | None) -> int:
+    if given is not None:
+        if ranks is None:
+            raise LaunchError("--port is for the ranks that rankcheck starts. Give the port to the launcher instead.")
+        return _number("--port", given, 65535)
+    inherited = os.environ.get("MASTER_PORT", "")
+    return _number("MASTER_PORT", inherited, 65535) if ranks and inherited not in ("", "0") else 0
+
+
+def _save_junit(path: str, content: bytes) -> None:
+    try:
+        Path(path).write_bytes(content)
+    except OSError as error:
+        reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else str(error.strerror).lower()
+        raise LaunchError(f"cannot write the JUnit file {path}: {reason}") from None

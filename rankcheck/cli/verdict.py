@@ -1,0 +1,76 @@
+"""What the end of a job means for CI: an exit code, and the words for it."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+from enum import IntEnum
+
+from rankcheck._launch.job import Result
+from rankcheck._launch.outcomes import Outcomes, is_desync, word_exit
+from rankcheck.report import Report
+
+
+class Exit(IntEnum):
+    CLEAN = 0
+    FAILED = 1
+    BAD_INPUT = 2  # as argparse has it
+    DESYNC = 3
+    UNCHECKED = 4
+    TIMEOUT = 5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: int
+    name: str
+    reason: str
+    reports: tuple[Report, ...] = ()
+    details: str = ""
+
+
+def judge(result: Result, timeout: float) -> Verdict:
+    if number := result.interrupted_by:
+        return Verdict(128 + number, "interrupted", f"{signal.Signals(number).name} ended the job")
+    # In watch mode it is rankcheck that ends a rank with status 1.
+    own_failures = {r: s for r, s in result.failures.items() if r is not None and not (result.watch and s == 1)}
+    where = result.overdue.text if result.overdue else ""
+    if desyncs := tuple(report for report in result.reports if is_desync(report, own_failures)):
+        more = f" (and {len(desyncs) - 1} more)" if len(desyncs) > 1 else ""
+        details = where and f"The job then ran out of time:\n{where}"
+        return Verdict(Exit.DESYNC, "desync", desyncs[0].headline + more, desyncs, details)
+    if result.reports:
+        report = result.reports[0]
+        statuses = [f" (it {word_exit(own_failures[r])})" for r in report.suspects[:1] if r in own_failures]
+        reason = report.headline + ("" if report.departure == "raised" else "".join(statuses))
+        return Verdict(Exit.FAILED, "program failed", reason, tuple(result.reports), where)
+    if result.overdue:
+        return Verdict(Exit.TIMEOUT, "timeout", f"the job was still running after {timeout:g} s", details=where)
+    for rank, status in result.failures.items():
+        who = "the command" if rank is None else f"rank {rank}"
+        return Verdict(Exit.FAILED, "program failed", f"{who} {word_exit(status)}")
+    if reason := result.outcomes.why_unchecked():
+        return Verdict(Exit.UNCHECKED, "not checked", reason)
+    if not result.outcomes.calls_by_group():
+        return Verdict(Exit.UNCHECKED, "nothing was checked", _why_no_calls(result.outcomes))
+    return Verdict(Exit.CLEAN, "clean", "no desync was found")
+
+
+def word_counts(outcomes: Outcomes) -> str:
+    counts, ranks = outcomes.calls_by_group(), outcomes.ranks("checking")
+    if ranks and not outcomes.ranks("left"):
+        return f"checked {_count(len(ranks), 'rank')}, of which none lived to give its count of calls"
+    calls, groups = _count(sum(counts.values()), "call"), _count(len(counts), "group")
+    return f"checked {calls} on {groups}" + (f" across {_count(len(ranks), 'rank')}" if ranks else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _why_no_calls(outcomes: Outcomes) -> str:
+    if outcomes.ranks("left"):
+        return "the ranks called init_process_group, but made no collective, send or receive"
+    if outcomes.ranks("checking"):
+        return "no call is known of, since every rank ended abruptly. Call destroy_process_group before os._exit"
+    return "no process on this host called init_process_group with rankcheck loaded"

@@ -1,0 +1,192 @@
+"""One rank of a marked test, from the fork to its result."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from rankcheck._launch import environment as variables
+from rankcheck._launch.output import ERR, OUT
+from rankcheck._launch.whereabouts import answer_with_stack
+from rankcheck.errors import DesyncError
+from rankcheck.report.files import write_whole
+from rankcheck.testing import cargo, expecting
+from rankcheck.testing.marker import Wanted
+
+ADAPTERS = {variables.GLOO: "rankcheck.backends.torch.local", variables.EMBEDDED: "rankcheck.distributed"}
+PASSED, FAILED, STOPPED, SKIPPED, XFAILED = "passed", "failed", "stopped", "skipped", "xfailed"
+
+
+@dataclass(frozen=True)
+class Order:
+    item: int  # its id(), which a fork keeps
+    wanted: Wanted
+    cargo: cargo.Cargo
+    folder: Path
+    port: int
+    environment: dict[str, str]
+    cwd: str
+    path: list[str]
+    modules: tuple[str, ...]  # worth importing before the fork
+
+
+@dataclass(frozen=True)
+class RankResult:
+    outcome: str  # STOPPED is by a report
+    summary: str = ""
+    traceback: str = ""
+    error: bytes = b""  # pickled, if it can be
+    imported: tuple[str, ...] = ()
+
+
+def result_path(folder: Path, rank: int) -> Path:
+    return folder / f"{rank}.result"
+
+
+def become_rank(order: Order, item: Any, rank: int) -> NoReturn:
+    """Run the test in this forked process. Reports show no frame that is further out than this one."""
+    try:
+        _settle_in(order, rank)
+        _as_pytest_would(item, lambda: _Rank(order, item, rank).run())
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit(1)
+
+
+def _settle_in(order: Order, rank: int) -> None:
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for descriptor, stream in ((1, OUT), (2, ERR)):
+        os.dup2(os.open(order.folder / f"{rank}.{stream}", os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    sys.stdout, sys.stderr = (
+        open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for descriptor in (1, 2)
+    )
+    faulthandler.enable()
+    answer_with_stack(order.folder)
+    logging.root.handlers[:] = [logging.StreamHandler()]  # pytest's would keep the records in this process
+    os.environ.clear()
+    checked = variables.checked(order.environment, order.folder)
+    os.environ.update(variables.of_rank(checked, rank, order.wanted.size, order.port))
+    os.chdir(order.cwd)
+    tempfile.tempdir = str(order.folder.parent)
+    if random := sys.modules.get("numpy.random"):
+        random.seed()  # ranks that share a seed by accident would hide a branch on a random number
+
+
+def _as_pytest_would(item: pytest.Item, run: Callable[[], None]) -> None:
+    """Call `run` under pytest's warning filters and with its explanations of assertions, and no other plugin."""
+
+    class Runner:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtest_protocol(self) -> None:
+            run()
+
+    manager, runner = item.config.pluginmanager, Runner()
+    others = manager.get_plugins() - {manager.get_plugin("assertion"), manager.get_plugin("warnings")}
+    manager.register(runner)
+    manager.subset_hook_caller("pytest_runtest_protocol", others)(item=item, nextitem=None)
+
+
+class _Rank:
+    def __init__(self, order: Order, item: pytest.Function, rank: int) -> None:
+        self._order = order
+        self._item = item
+        self._rank = rank
+        self._modules = set(sys.modules)
+        self._warnings: list[warnings.WarningMessage] = []
+        self._dist: Any = None
+
+    def run(self) -> NoReturn:
+        pid = os.getpid()
+        try:
+            arguments = cargo.unload(self._order.cargo, self._item, self._rank)
+            self._join()
+            with warnings.catch_warnings(record=True) as self._warnings:
+                self._item.obj(**arguments)
+        except BaseException as error:
+            if os.getpid() != pid:  # the test has forked, and this is its child
+                _exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
+            self._end_with(error)
+        self._leave()
+        self._finish(PASSED)
+        _exit(0)
+
+    def _join(self) -> None:
+        order = self._order
+        adapter = import_module(ADAPTERS[order.wanted.backend])
+        if order.wanted.backend == variables.GLOO:
+            self._dist = adapter.join_after_fork(order.folder / "store", self._rank, order.wanted.size)
+        else:
+            adapter.init_process_group()
+            self._dist = adapter
+        expecting.place = expecting.Place(order.folder, self._rank, order.wanted.size, self._leave)
+
+    def _leave(self) -> None:
+        with contextlib.suppress(DesyncError):  # pytest hears of every report through the folder
+            if self._dist and self._dist.is_initialized():
+                self._dist.destroy_process_group()
+
+    def _end_with(self, error: BaseException) -> NoReturn:
+        if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
+            self._leave()
+            self._finish(SKIPPED if isinstance(error, pytest.skip.Exception) else XFAILED, error.msg or "")
+            _exit(0)
+        info = pytest.ExceptionInfo.from_exception(error)
+        summary, text = info.exconly(tryshort=True), str(self._item.repr_failure(info))
+        self._finish(STOPPED if _follows_from_a_report(error) else FAILED, summary, text, _pickled(error))
+        # Leaving would turn this one error into one on every rank. The nursery ends us, or else the alarm does.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        while True:
+            time.sleep(60)
+
+    def _finish(self, outcome: str, summary: str = "", text: str = "", error: bytes = b"") -> None:
+        for each in self._warnings:
+            sys.stderr.write(warnings.formatwarning(each.message, each.category, each.filename, each.lineno))
+        _flush()
+        # Torch imports parts of itself on first use, which takes seconds for DDP or an optimizer.
+        imported = tuple(name for name in list(sys.modules) if name.startswith("torch.") and name not in self._modules)
+        result = RankResult(outcome, summary, text, error, imported)
+        write_whole(result_path(self._order.folder, self._rank), pickle.dumps(result))
+
+
+def _follows_from_a_report(error: BaseException) -> bool:
+    # Through a future, only the exception's text survives.
+    return isinstance(error, DesyncError) or (isinstance(error, RuntimeError) and "Error: rankcheck: " in str(error))
+
+
+def _pickled(error: BaseException) -> bytes:
+    try:
+        return pickle.dumps(error)
+    except Exception:
+        return b""
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _exit(status: int) -> NoReturn:
+    """End without running pytest's exit handlers."""
+    _flush()
+    os._exit(status)

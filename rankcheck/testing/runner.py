@@ -1,0 +1,154 @@
+"""Run one marked test on its ranks, and give it the outcome that theirs add up to."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from rankcheck._launch.environment import free_port, mark_of
+from rankcheck._launch.family import Family
+from rankcheck._launch.outcomes import Outcomes, is_desync, word_exit
+from rankcheck._launch.output import Output, to_console
+from rankcheck._launch.whereabouts import locate
+from rankcheck._ranks import fold, name_ranks
+from rankcheck.errors import ERROR_FOR_KIND
+from rankcheck.report import Report
+from rankcheck.testing import cargo
+from rankcheck.testing.expecting import expected_reports
+from rankcheck.testing.marker import Wanted, read_marker, refuse
+from rankcheck.testing.nursery import Nursery
+from rankcheck.testing.rank import FAILED, PASSED, SKIPPED, STOPPED, XFAILED, Order, RankResult, result_path
+
+_POLL_SECONDS = 0.005
+_AFTER_FAILURE_SECONDS = 0.5  # for other ranks to fail in their own way
+_MOST_TRACEBACKS = 3
+_MOST_REPORTS = 3
+
+
+@dataclass
+class _End:
+    results: dict[int, RankResult] = field(default_factory=dict)
+    deaths: dict[int, int] = field(default_factory=dict)  # exit statuses of ranks that left no result
+    reports: list[Report] = field(default_factory=list)  # that no block expected
+    unchecked: str = ""
+    overdue: str = ""
+
+    def with_outcome(self, outcome: str) -> dict[int, RankResult]:
+        return {rank: result for rank, result in sorted(self.results.items()) if result.outcome == outcome}
+
+
+def run_on_ranks(item: pytest.Function, nursery: Nursery) -> None:
+    __tracebackhide__ = True
+    wanted, freight = read_marker(item), cargo.load(item)
+    with tempfile.TemporaryDirectory(prefix="rankcheck-test-") as name:
+        folder, modules = Path(name), tuple(nursery.imported_by_ranks)
+        output = Output(folder, to_console)
+        try:
+            surroundings = (dict(os.environ), os.getcwd(), sys.path)
+            nursery.start(Order(id(item), wanted, freight, folder, free_port(), *surroundings, modules))
+            end = _follow(nursery, wanted, folder, output)
+        except (EOFError, ConnectionError):
+            Family(mark_of(folder), nursery.pids.values()).end()
+            refuse("the process from which the ranks are forked has died")
+        finally:
+            nursery.stop()
+            output.close()
+            Outcomes(folder).unlist()
+    for result in end.results.values():
+        nursery.imported_by_ranks |= dict.fromkeys(result.imported)
+    _conclude(item, end)
+
+
+def _follow(nursery: Nursery, wanted: Wanted, folder: Path, output: Output) -> _End:
+    end, deadline, give_up = _End(), math.inf, math.inf
+    awaited = set(range(wanted.size))
+    while awaited and time.monotonic() < min(deadline, give_up):
+        nursery.listen(_POLL_SECONDS)
+        output.forward()
+        if nursery.pids:  # importing torch is not the test's time
+            deadline = min(deadline, time.monotonic() + wanted.timeout)
+        for rank in sorted(awaited):
+            if result_path(folder, rank).exists():
+                end.results[rank] = pickle.loads(result_path(folder, rank).read_bytes())
+            elif rank in nursery.statuses:
+                end.deaths[rank] = nursery.statuses[rank]
+        awaited -= {*end.results, *end.deaths}
+        if end.deaths or end.with_outcome(FAILED) or end.with_outcome(STOPPED):
+            give_up = min(give_up, time.monotonic() + _AFTER_FAILURE_SECONDS)
+    if awaited and give_up == math.inf:
+        where = locate(folder, nursery.pids, [nursery.pids[rank] for rank in awaited])
+        end.overdue = f"rankcheck: timeout: the test was still running after {wanted.timeout:g} s\n\n{where.text}"
+    outcomes = Outcomes(folder)
+    expected = expected_reports(outcomes)
+    end.reports = [report for report in outcomes.reports() if report.id not in expected]
+    end.unchecked = outcomes.why_unchecked()
+    return end
+
+
+def _conclude(item: pytest.Function, end: _End) -> None:
+    __tracebackhide__ = True
+    desyncs = [report for report in end.reports if is_desync(report)]
+    failed, stopped = end.with_outcome(FAILED), end.with_outcome(STOPPED)
+    parts = [report.text for report in desyncs[:_MOST_REPORTS]]
+    if any(report.departure == "destroyed" for report in desyncs):
+        parts.append("destroy_process_group() is called for a rank when it reaches the end of the test.")
+    if desyncs and len(end.with_outcome(PASSED)) == len(end.results) and not end.deaths:
+        parts.append("No rank let the error through. If it is meant, use rankcheck.testing.expect_desync().")
+    parts += _word_tracebacks(failed)
+    if not desyncs:  # in watch mode it is the desync that ends the ranks
+        for status, ranks in fold(end.deaths, end.deaths.__getitem__).items():
+            parts.append(f"rankcheck: {name_ranks(ranks)}: the process {word_exit(status)} before the test's end")
+    if parts or end.overdue:
+        _fail(item, [*parts, end.overdue], _desync_error(desyncs[0]) if desyncs else _first_error(failed))
+    for result in end.with_outcome(XFAILED).values():
+        pytest.xfail(result.summary)
+    for result in end.with_outcome(SKIPPED).values():
+        raise pytest.skip.Exception(result.summary, _use_item_location=True)
+    if stopped or end.reports:
+        texts = [report.text for report in end.reports[:_MOST_REPORTS]]
+        _fail(item, texts or _word_tracebacks(stopped), _first_error(stopped))
+    if end.unchecked:
+        refuse(f"the test ran unchecked: {end.unchecked}")
+
+
+def _word_tracebacks(results: dict[int, RankResult]) -> list[str]:
+    """Show one traceback for all the ranks that failed with the same words at the same place."""
+    alike = fold(results, lambda rank: (results[rank].summary, results[rank].traceback.rpartition("\n")[2]))
+    parts = []
+    for index, ranks in enumerate(alike.values()):
+        result = results[ranks[0]]
+        headline = f"{name_ranks(ranks)} failed: {result.summary.partition(chr(10))[0]}"
+        is_shown = index < _MOST_TRACEBACKS and result.traceback.strip() not in headline
+        parts.append(f"{headline}\n\n{result.traceback}" if is_shown else headline)
+    return parts
+
+
+def _desync_error(report: Report) -> BaseException:
+    error = ERROR_FOR_KIND[report.kind](report.summary())
+    error.report = report
+    return error
+
+
+def _first_error(results: dict[int, RankResult]) -> BaseException | None:
+    for result in results.values():
+        with contextlib.suppress(Exception):
+            error: BaseException = pickle.loads(result.error)
+            return error
+    return None
+
+
+def _fail(item: pytest.Function, parts: list[str], error: BaseException | None) -> NoReturn:
+    failure = pytest.fail.Exception("\n\n".join(part.strip("\n") for part in parts if part), pytrace=False)
+    if isinstance(error, Exception) and any(marker.kwargs.get("raises") for marker in item.iter_markers("xfail")):
+        raise error from failure  # xfail goes by the exception's type
+    raise failure
