@@ -116,11 +116,13 @@ def describe_latecomers(evidence: Evidence, ranks: Sequence[int], doing: str = "
     activities = []
     for frames, same in fold(ranks, stack).items():
         if frames is None:
-            action = "left no trace" if evidence.offline else "no answer: frozen, cut off, or holding the GIL"
+            action = "left no file" if evidence.offline else "no answer: frozen, cut off, or holding the GIL"
             activities.append(Activity(tuple(same), action))
-        else:
+        elif frames or doing:
             inner = f"{frames[0].module}.{frames[0].function}" if frames and not frames[0].user else ""
-            activities.append(Activity(tuple(same), doing, frames=users_frames(frames), through=inner))
+            activities.append(
+                Activity(tuple(same), doing or "was elsewhere", frames=users_frames(frames), through=inner)
+            )
         if not frames:
             activities += _last_calls(evidence, same)
     return activities
@@ -147,7 +149,7 @@ def _last_calls(evidence: Evidence, ranks: Sequence[int]) -> list[Activity]:
     ]
     if rank in evidence.states or not joint:
         return []
-    last = min(joint, key=lambda posted: posted.call.age)
+    last = min(joint, key=lambda posted: (posted.call.age, -posted.call.serial))
     if last.call.is_transfer:
         op = f"recv from rank {last.rank}" if last.call.op == "send" else f"send to rank {last.rank}"
         return [Activity((rank,), f"last known call: {op} ({word_position(evidence, last)})")]

@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rankcheck._ranks import name_ranks
-from rankcheck.diagnosis.activities import group_of, word_group
+from rankcheck.diagnosis.activities import DEFAULT_GROUP, group_of, word_group
 from rankcheck.diagnosis.alignment import Shift, follows_routine, sites_up_to
+from rankcheck.diagnosis.blocks import Parting, blocks_around, parting
 from rankcheck.diagnosis.evidence import KILLED, Evidence, Finding, Posted
 from rankcheck.diagnosis.frameworks import DDP_BUCKET, DDP_BUFFERS, DDP_PARAMETERS, recognize
 from rankcheck.diagnosis.mismatches import skipped_creation
 from rankcheck.diagnosis.records import CREATE
 
-EXTRA_CALL = (
-    "Every rank of a group must make the same calls in the same order. Move this call out of the condition, "
-    "and keep only the printing or saving under it."
-)
-SKIPPED_STEP = (
-    "A rank cannot skip a step alone. Decide together (all_reduce the flag, then all skip), or run the step "
-    "with the loss multiplied by zero."
-)
+SAME_CALLS = "Every rank of a group must make the same calls in the same order."
+EXTRA_CALL = f"{SAME_CALLS} Move this call out of the condition, and keep only the printing or saving under it."
+SKIPPED_STEP = "A rank cannot skip a step alone. Decide together: all_reduce the flag, so that all skip or none does."
 UNEVEN_LOOP = (
     "Give every rank the same number of steps (drop_last=True, DistributedSampler or DDP's join()), and decide "
     "on early stopping together."
@@ -29,7 +25,7 @@ _BY_FRAMEWORK = {
     DDP_PARAMETERS: "Build the same model, with the same frozen parameters, on every rank before wrapping it.",
 }
 _BY_FIELD = {
-    "dtype": "Give the tensor an explicit dtype: torch.tensor(0) is int64, and torch.tensor(0.5) is float32.",
+    "dtype": "Give the tensor one dtype on every rank, with .to(dtype) if need be.",
     "device": "Move the tensor to the same kind of device on every rank.",
     "layout": "Call .contiguous() first: the backend moves memory as it lies, so the elements would be mixed up.",
     "root": "src or dst names the one rank that sends or collects. Every rank must pass the same number.",
@@ -44,10 +40,21 @@ _SKIPPED_MODULE = (
 
 def advise(evidence: Evidence, finding: Finding, shift: Shift | None) -> tuple[str, ...]:
     if shift:
-        return (SKIPPED_STEP if shift.skipped else EXTRA_CALL,)
+        return (_for_shift(evidence, shift),)
     adviser = {"mismatch": _for_mismatch, "missing": _for_missing, "deadlock": _for_deadlock}.get(finding.kind)
     advice = next(adviser(evidence, finding), None) if adviser else None
     return (advice,) if advice else ()
+
+
+def _for_shift(evidence: Evidence, shift: Shift) -> str:
+    parted = parting(evidence.frames(shift.split.own), evidence.frames(shift.split.other))
+    if parted and (condition := parted.rank_condition) and not shift.skipped:
+        return f"That call is under a condition on the rank, at {condition.place}. {EXTRA_CALL}"
+    if parted and parted.blocks and parted.blocks[0].is_loop:
+        return f"It is likely that the loop at {parted.blocks[0].place} is longer on some ranks. {UNEVEN_LOOP}"
+    if shift.skipped:
+        return SKIPPED_STEP
+    return EXTRA_CALL if parted and parted.blocks else SAME_CALLS
 
 
 def _framework(evidence: Evidence, posted: Posted) -> str:
@@ -72,7 +79,7 @@ def _for_mismatch(evidence: Evidence, finding: Finding) -> Iterator[str]:
     if fields == ["members"]:
         yield _for_member_lists(evidence, finding)
     if first.is_transfer:
-        yield "Receive into a tensor with the size and dtype that is sent. If those vary, send them first."
+        yield "Receive into a tensor with the size and dtype that is sent. If the size varies, send it first."
     if len({call.fingerprint.module for _, call in finding.calls} - {None}) > 1:
         yield _SKIPPED_MODULE
     frameworks = {_framework(evidence, posted) for posted in sides}
@@ -80,13 +87,18 @@ def _for_mismatch(evidence: Evidence, finding: Finding) -> Iterator[str]:
         yield from _for_two_sites(evidence, finding, *sides)
     yield from (advice for name, advice in _BY_FRAMEWORK.items() if name in frameworks)
     if len({call.site for _, call in finding.calls}) > 1 and fields != ["root"]:
-        yield "The ranks took different paths to get here. Every rank of a group must make the same calls in order."
+        yield f"The ranks took different paths to get here. {SAME_CALLS}"
     if "label" in fields:
         yield "The ranks are working on different things. Go through them in one order, such as sorted(), on all."
     if "shape" in fields and first.op in ("all_gather", "gather"):
         yield f"Pad to a common length first, or use {first.op}_object."
     if "shape" in fields and not frameworks - {""} and "splits" not in fields:
-        yield "The tensor must have one shape on all ranks. If this line is in a loop, check that all go in one order."
+        in_a_loop = any(block.is_loop for block in blocks_around(evidence.frames(first.site)) or ())
+        order = " Check that all ranks go through the loop around this call in one order." if in_a_loop else ""
+        yield f"The tensor must have one shape on all ranks.{order}"
+    dtypes = {dtype for _, call in finding.calls for dtype in call.fingerprint.dtypes}
+    if fields == ["dtype"] and "int64" in dtypes and dtypes & {"float32", "float64"}:
+        yield "Give the tensor an explicit dtype: torch.tensor(0) is int64, and torch.tensor(0.5) is float32."
     yield from (_BY_FIELD[field] for field in fields if field in _BY_FIELD)
 
 
@@ -97,17 +109,36 @@ def _for_two_sites(evidence: Evidence, finding: Finding, one: Posted, two: Poste
     def is_routine(side: Posted) -> bool:
         return follows_routine(sites_up_to(evidence.states[side.rank], side.call))
 
+    def parted(side: Posted, other: Posted) -> Parting | None:
+        return parting(evidence.frames(side.call.site), evidence.frames(other.call.site))
+
+    for side, other in ((one, two), (two, one)):
+        theirs = _calls_from(evidence, other.rank, side.call.site)
+        found, opposite = parted(side, other), parted(other, side)
+        if not theirs and found and opposite and (condition := found.rank_condition) and not opposite.rank_condition:
+            yield (
+                f"The {side.call.op} on {name_ranks(ranks(side))} is under a condition on the rank, at "
+                f"{condition.place}. {EXTRA_CALL}"
+            )
     for side, other in ((one, two), (two, one)):
         mine, theirs = (_calls_from(evidence, p.rank, side.call.site) for p in (side, other))
+        if not is_routine(side) or not theirs:
+            continue
         other_is_known = _calls_from(evidence, side.rank, other.call.site) > 0
-        if is_routine(side) and not is_routine(other) and theirs and other_is_known:
-            what = "backward()" if _framework(evidence, side) == DDP_BUCKET else f"this {side.call.op}"
-            yield f"It is likely that {name_ranks(ranks(other))} skipped {what}. {SKIPPED_STEP}"
-        if is_routine(side) and 0 < theirs < mine and not other_is_known:
+        what = "backward()" if _framework(evidence, side) == DDP_BUCKET else f"this {side.call.op}"
+        who = name_ranks(ranks(other))
+        counts = f"The {side.call.op} has run {mine} times on {name_ranks(ranks(side))} and {theirs} on {who}."
+        found = parted(side, other)
+        if found and found.loop and theirs < mine:
+            yield f"It is likely that {who} left the loop at {found.loop.place} early. {counts} {UNEVEN_LOOP}"
+        elif other_is_known and not is_routine(other):
+            yield f"It is likely that {who} skipped {what}. {SKIPPED_STEP}"
+        elif not other_is_known and found and found.in_a_shared_loop:
+            yield f"It is likely that the {other.call.op} on {who} is an extra one. {EXTRA_CALL}"
+        elif not other_is_known and theirs < mine:
             yield (
-                f"The {side.call.op} has run {mine} times on {name_ranks(ranks(side))} and {theirs} times on "
-                f"{name_ranks(ranks(other))}. If the other call comes after the loop: {UNEVEN_LOOP[0].lower()}"
-                f"{UNEVEN_LOOP[1:]} If it is inside, take it out of its condition."
+                f"{counts} If the other call comes after the loop: {UNEVEN_LOOP[0].lower()}{UNEVEN_LOOP[1:]} If it "
+                "is inside, take it out of its condition."
             )
 
 
@@ -124,7 +155,10 @@ def _for_missing(evidence: Evidence, finding: Finding) -> Iterator[str]:
     (rank, call), suspect = finding.calls[0], finding.suspects[0]
     ending = evidence.ending(suspect, call.group)
     if ending is KILLED:
-        yield "Look in that process's log and its host's: the out-of-memory killer and native crashes leave no word."
+        yield (
+            "It ended without a Python exception. Look in its log, and in its host's (dmesg), for the out-of-memory "
+            "killer or a crash in native code."
+        )
     if ending is None or ending.exception or ending.how == "vanished":
         return
     if call.op == CREATE:
@@ -134,7 +168,12 @@ def _for_missing(evidence: Evidence, finding: Finding) -> Iterator[str]:
         yield f"This line has run {mine} times on rank {rank} and {theirs} on rank {suspect}. {UNEVEN_LOOP}"
     yield from (advice for name, advice in _BY_FRAMEWORK.items() if name == _framework(evidence, finding.calls[0]))
     if not theirs and not call.is_transfer and absent_from_call(evidence, finding):
-        yield "If this call is under a condition such as `if rank == 0`, move it out: every member must make it."
+        # A call on a subgroup is rightly under a condition that picks its members.
+        for_all = group_of(evidence, finding.calls[0]).name == DEFAULT_GROUP
+        blocks = blocks_around(evidence.frames(call.site)) if for_all else None
+        if condition := next((block for block in blocks or () if block.tests_the_rank), None):
+            yield f"This {call.op} is under a condition on the rank, at {condition.place}. {EXTRA_CALL}"
+        yield SAME_CALLS
 
 
 def absent_from_call(evidence: Evidence, finding: Finding) -> bool:
@@ -148,8 +187,8 @@ def _for_deadlock(evidence: Evidence, finding: Finding) -> Iterator[str]:
     ops = {call.op for _, call in cycle}
     if ops in ({"send"}, {"recv"}):
         yield (
-            f"Every rank waits in {ops.pop()}, so none reaches the other half. Use batch_isend_irecv, or let even "
-            "ranks send first and odd ranks receive first."
+            f"Every rank waits in {(op := ops.pop())}, so none reaches its {'recv' if op == 'send' else 'send'}. Use "
+            "batch_isend_irecv, or let even ranks send first and odd ranks receive first."
         )
     if CREATE in ops:
         yield "Every rank must call new_group for every group, in the same order, and not under a condition."

@@ -8,13 +8,15 @@ those are the cause. A split that healed leaves no lag.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from rankcheck.diagnosis.evidence import Evidence, Posted
-from rankcheck.diagnosis.records import CallRecord, RankState, Split
+from rankcheck.diagnosis.records import CREATE, CallRecord, RankState, Split
 from rankcheck.fingerprint.rules import ROOTED_OPS
+
+MOST_SPLITS = 256
 
 
 @dataclass(frozen=True)
@@ -87,25 +89,29 @@ def sites_up_to(state: RankState, call: CallRecord) -> list[int]:
     return [c.site for c in state.history if c.channel == call.channel and c.serial <= call.serial]
 
 
-def derive_splits(states: dict[int, RankState]) -> None:
-    """Fill in `splits` from the histories, for ranks that did not note them as they ran."""
+def derive_splits(states: dict[int, RankState], is_unnoted: Callable[[CallRecord], bool]) -> None:
+    """Add to each rank's `splits` those that the histories show, among calls that it did not note as it ran."""
     rounds: dict[tuple[int, int], dict[int, int]] = {}
     for rank, state in sorted(states.items()):
         for call in state.history:
-            if call.site and not call.is_transfer:
+            if _has_comparable_site(state, call):
                 rounds.setdefault((call.channel, call.sequence), {}).setdefault(call.site, rank)
     for state in states.values():
-        current = {(call.channel, call.sequence) for call in state.calls}
-        splits: dict[tuple[int, int, int], Split] = {}
-        counts = Counter[tuple[int, int, int]]()
+        waited_for = {serial for wait in state.waits for serial in wait.serials}
+        current = waited_for | {call.serial for call in state.calls if not call.completed}
+        splits = {(split.channel, split.own, split.other): split for split in state.splits}
         for call in state.history:
-            turn = (call.channel, call.sequence)
-            for site, rank in rounds.get(turn, {}).items() if turn not in current else ():
-                if site != call.site and call.site:
-                    counts[key := (call.channel, call.site, site)] += 1
-                    if key not in splits:
-                        usual = follows_routine(sites_up_to(state, call))
-                        splits[key] = Split(*key, rank, call.op, call.sequence, usual=usual)
-        state.splits = tuple(
-            Split(*key, s.other_rank, s.op, s.first, counts[key], s.usual) for key, s in splits.items()
-        )
+            if call.serial in current or not (is_unnoted(call) and _has_comparable_site(state, call)):
+                continue
+            for site, rank in rounds[call.channel, call.sequence].items():
+                if known := splits.get(key := (call.channel, call.site, site)):
+                    splits[key] = replace(known, count=known.count + 1)
+                elif site != call.site and len(splits) < MOST_SPLITS:
+                    usual = follows_routine(sites_up_to(state, call))
+                    splits[key] = Split(*key, rank, call.op, call.sequence, usual=usual)
+        state.splits = tuple(splits.values())
+
+
+def _has_comparable_site(state: RankState, call: CallRecord) -> bool:
+    frames = state.sites[call.site].frames if call.site in state.sites else ()
+    return not call.is_transfer and call.op != CREATE and any(frame.user for frame in frames)

@@ -12,6 +12,7 @@ from rankcheck.diagnosis.activities import (
     describe_endings,
     describe_latecomers,
     group_of,
+    users_frames,
     word_call,
     word_ending,
     word_op,
@@ -59,7 +60,7 @@ def explain(evidence: Evidence, finding: Finding) -> Report:
 
 
 def _processes(evidence: Evidence, ranks: tuple[int, ...]) -> tuple[Process, ...]:
-    cards = [evidence.cards[rank] for rank in ranks if rank in evidence.cards]
+    cards = [evidence.cards[rank] for rank in ranks if rank in evidence.cards and evidence.cards[rank].pid]
     devices = {rank: evidence.states[rank].device for rank in ranks if rank in evidence.states}
     return tuple(Process(card.rank, card.host, card.pid, devices.get(card.rank) or card.device) for card in cards)
 
@@ -118,7 +119,8 @@ def _word_departure(endings: dict[int, Ending]) -> str:
 def _mismatch(evidence: Evidence, finding: Finding) -> _Parts:
     first, fields = finding.calls[0], tuple(dict.fromkeys(d.field for d in finding.differences))
     ranks = {rank for rank, _ in finding.calls}
-    who = name_ranks(finding.suspects, "disagrees", "disagree") if finding.suspects else f"{name_ranks(ranks)} disagree"
+    sides = {rank for difference in finding.differences for value in difference.values for rank in value.ranks}
+    who = name_ranks(finding.suspects or (sides if len(sides) > 1 else ranks), "disagrees", "disagree")
     what = f"on {' and '.join(fields)}" if len(fields) < 3 else f"on {', '.join(fields)}"
     position = f"({word_position(evidence, first)})"
     if first.call.is_transfer:
@@ -129,11 +131,14 @@ def _mismatch(evidence: Evidence, finding: Finding) -> _Parts:
         ops = " against ".join(value.value for value in finding.differences[0].values[:3])
         headline = f"{who} on op: {ops} {position}"
     else:
-        headline = f"{who} {what} in {first.call.op} {position}"
+        lines = {users_frames(evidence.frames(call.site)) for _, call in finding.calls} - {()}
+        apart = len({tuple(frame.place for frame in frames) for frames in lines}) > 1
+        headline = f"{who} {what} in {first.call.op} {position}{', called from different lines' * apart}"
     notes = []
     collective = not first.call.is_transfer and first.call.op != CREATE
     if collective and (late := set(evidence.members(first)) - ranks):
-        notes.append(f"Not compared: {name_ranks(late)}, which had not made this call yet.")
+        why = "of which this call is not on record" if evidence.offline else "which had not made this call yet"
+        notes.append(f"Not compared: {name_ranks(late)}, {why}.")
     moved = evidence.settings.mode == "watch" or any(call.forwarded for _, call in finding.calls)
     prints = {call.fingerprint for _, call in finding.calls}
     return {
@@ -195,6 +200,15 @@ def _late(evidence: Evidence, finding: Finding) -> _Parts:
         activities += describe_calls(evidence, between, True)
     latecomers = [rank for rank in finding.suspects if all(rank not in a.ranks for a in activities)]
     notes = ("The job goes on. This becomes an error only when the call's timeout is up.",)
+    if evidence.offline and not (first.call.timeout and first.call.age >= first.call.timeout):
+        return {
+            "headline": (
+                f"where the records end, {name_ranks(waiters, 'waits', 'wait')} in {word_call(evidence, first)}, "
+                f"held up by {name_ranks(finding.suspects)}"
+            ),
+            "activities": (*describe_latecomers(evidence, latecomers, ""), *activities),
+            "notes": ("If the job hung, this is where. A healthy job that is stopped in mid-step can look the same.",),
+        }
     return {
         "headline": (
             f"{opening}: {name_ranks(waiters)} waited{_waited(evidence, finding)} in {word_call(evidence, first)}, "
@@ -227,7 +241,9 @@ def _doubtful_cycle(evidence: Evidence, finding: Finding) -> _Parts:
     return {
         "headline": f"warning: possible deadlock: {name_ranks(finding.cycle)} wait for each other",
         "activities": tuple(describe_calls(evidence, finding.calls, True)),
-        "notes": (f"The job goes on, because {reason}.",),
+        "notes": (
+            f"This is not certain, because {reason}." if evidence.offline else f"The job goes on, because {reason}.",
+        ),
     }
 
 

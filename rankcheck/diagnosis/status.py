@@ -8,7 +8,7 @@ from rankcheck._console import printable
 from rankcheck._ranks import fold, name_ranks
 from rankcheck.diagnosis.activities import describe_calls, describe_endings, describe_latecomers, word_group
 from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence, Posted
-from rankcheck.diagnosis.records import CREATE, OPEN, STREAM, Ending, GroupRecord
+from rankcheck.diagnosis.records import OPEN, Ending, GroupRecord
 from rankcheck.report.parts import Activity
 from rankcheck.report.text import Labelled, activity_rows, plain, tabulate
 
@@ -62,7 +62,7 @@ def _waiting(evidence: Evidence, endings: dict[int, Ending]) -> list[Activity]:
     waits = [(wait.age, Posted(rank, calls[0])) for rank, wait, calls in evidence.waits if rank not in endings]
     seen = {posted.rank for _, posted in waits} | endings.keys()
     for posted in evidence.calls():
-        if posted.call.manner == STREAM and posted.call.status == OPEN and posted.rank not in seen:
+        if posted.call.on_device and posted.call.status == OPEN and posted.rank not in seen:
             seen.add(posted.rank)
             waits.append((posted.call.age, posted))
     waits.sort(key=lambda wait: -wait[0])
@@ -81,18 +81,17 @@ def _progress(evidence: Evidence) -> list[Labelled]:
     channels: dict[int, set[int]] = {}
     for state in evidence.states.values():
         groups |= state.groups
-        for call in (*state.history, *state.calls):
-            if not call.is_transfer and call.op != CREATE:
-                channels.setdefault(call.group, set()).add(call.channel)
+        for number, group in state.groups.items():
+            channels.setdefault(number, set()).update(group.channels)
     rows = []
     for number, group in groups.items():
-        own = channels.get(number, set())
+        own = channels[number]
         members = [rank for rank in group.members if rank in evidence.states]
         made = {rank: sum(evidence.states[rank].counts.get(channel, 0) for channel in own) for rank in members}
         sides = fold(made, made.__getitem__)
         words = [f"{count} call{'s' * (count != 1)} on {name_ranks(ranks)}" for count, ranks in sides.items()]
         text = "; ".join(words[:_MOST_COUNTS] + ["..."] * (len(words) > _MOST_COUNTS))
-        rows.append((len(sides) < 2, word_group(group), text if own else "no recent collectives"))
+        rows.append((len(sides) < 2, word_group(group), text if own else "no collectives yet"))
     rows.sort(key=lambda row: row[0])  # those whose ranks are out of step come first
     shown: list[Labelled] = [(label, [(text, "")]) for _, label, text in rows[:_MOST_GROUPS]]
     return shown + ([("", [(f"and {len(rows) - len(shown)} more groups", "")])] if len(rows) > len(shown) else [])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 from rankcheck.diagnosis.activities import users_frames, word_op
 from rankcheck.diagnosis.alignment import Shift
 from rankcheck.diagnosis.evidence import Evidence, Finding
 from rankcheck.report.parts import Cell, Row
 
-_MOST_COLUMNS = 12
+_MOST_COLUMNS = 8
 _MOST_ROWS = 16
 
 
@@ -19,16 +20,22 @@ def build_timeline(evidence: Evidence, finding: Finding, shift: Shift | None) ->
     one_channel = not fault.is_transfer and len({call.channel for _, call in finding.calls}) == 1
     at_fault = {(rank, call.serial) for rank, call in finding.calls}
 
+    columns = set(range(fault.sequence - _MOST_COLUMNS + 1, fault.sequence + 1))
+    if shift and shift.split.first - 1 not in columns:  # half for the split, and half for the fault
+        half = range(_MOST_COLUMNS // 2)
+        columns = {fault.sequence - step for step in half} | {shift.split.first - 1 + step for step in half}
+
+    @cache
     def place(site: int) -> str:
         frames = users_frames(evidence.frames(site))
         return " < ".join(frame.place for frame in frames[:2])
 
+    ahead = set(shift.ranks if shift else ())
     rows: dict[tuple[Cell, ...], list[int]] = {}
     for rank, state in sorted(evidence.states.items()):
         calls = list(state.history)
         if one_channel:
-            recent = range(fault.sequence - _MOST_COLUMNS + 1, fault.sequence + 1)
-            calls = [call for call in calls if call.channel == fault.channel and call.sequence in recent]
+            calls = [call for call in calls if call.channel == fault.channel and call.sequence in columns]
         calls = calls[-_MOST_COLUMNS:]
         cells = {
             (column := call.sequence if one_channel else index + 1 - len(calls)): Cell(
@@ -38,7 +45,7 @@ def build_timeline(evidence: Evidence, finding: Finding, shift: Shift | None) ->
         }
         if cells and shift and one_channel:
             split = shift.split
-            site = split.own if rank in shift.ranks else split.other
+            site = split.own if rank in ahead else split.other
             cell = cells.get(split.first, Cell(split.first, split.op, place(site)))
             cells[split.first] = replace(cell, mark="split")
         if cells:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgpack
 
+from rankcheck._ranks import MOST_RANKS
 from rankcheck._records import load, pack
 from rankcheck.diagnosis.records import (
     BLOCKING,
@@ -20,8 +21,10 @@ from rankcheck.diagnosis.records import (
     Heard,
     RankState,
     SiteRecord,
+    Split,
     Wait,
 )
+from rankcheck.fingerprint.model import from_bytes
 from rankcheck.report.files import write_whole
 
 MAGIC = b"\xafrankcheck-trace"  # a msgpack string
@@ -53,6 +56,7 @@ class Event:
     completed: bool = False
     heard: Heard | None = None
     waits: bool = False
+    splits: tuple[Split, ...] = ()  # as they stand now
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Trace:
     header: Header
     state: RankState
     cut_short: bool = False
+    replayed: bool = False  # the state was rebuilt from events, so only recorded waits are in it
 
 
 def save_trace(folder: Path, header: Header, state: RankState, overwrite: bool = True, live: bool = False) -> Path:
@@ -73,7 +78,7 @@ def save_trace(folder: Path, header: Header, state: RankState, overwrite: bool =
 
 def read_trace(data: bytes) -> Trace:
     """Read as much of a trace as is there. Raise ValueError, with the reason, if that is nothing."""
-    if not data.startswith(MAGIC):
+    if not data.startswith(MAGIC[: len(data)]):
         raise ValueError("it is not a rankcheck trace")
     unpacker = msgpack.Unpacker(
         use_list=False,
@@ -85,8 +90,8 @@ def read_trace(data: bytes) -> Trace:
     unpacker.feed(data[len(MAGIC) :])
     items = _until_damaged(unpacker)
     first = next(items, None)
-    if isinstance(first, dict) and first.get("format") != FORMAT:
-        raise ValueError(f"it has trace format {first.get('format')!r}, and this rankcheck reads format {FORMAT}")
+    if isinstance(first, dict) and isinstance(format_ := first.get("format"), int) and format_ != FORMAT:
+        raise ValueError(f"it has trace format {format_}, and this rankcheck reads format {FORMAT}")
     if (second := next(items, None)) is None:
         raise ValueError("it is cut short or damaged before the rank's state ends")
     header, state = load(Header, first), load(RankState, second)
@@ -100,7 +105,7 @@ def read_trace(data: bytes) -> Trace:
     if events:
         _replay(state, events)
     _validate(header, state)
-    return Trace(header, state, cut_short=read + len(MAGIC) < len(data))
+    return Trace(header, state, cut_short=read + len(MAGIC) < len(data), replayed=bool(events))
 
 
 def _until_damaged(unpacker: Iterable[Any]) -> Iterator[Any]:
@@ -114,9 +119,12 @@ def _replay(state: RankState, events: list[Event]) -> None:
     calls = {call.serial: call for call in (*state.history, *state.calls)}
     waited = {serial for wait in state.waits for serial in wait.serials}
     made = Counter[int]()
+    splits = {(split.channel, split.own, split.other): split for split in state.splits}
     for event in events:
+        splits |= {(split.channel, split.own, split.other): split for split in event.splits}
         if new := event.call:
             calls[new.serial] = new
+            waited.clear()  # the rank has gone on
             made[new.site] += 1
             state.serial, state.counts[new.channel] = new.serial, new.sequence
             if event.site:
@@ -132,19 +140,23 @@ def _replay(state: RankState, events: list[Event]) -> None:
             waited.add(call.serial)
     for key in made.keys() & state.sites.keys():
         state.sites[key] = replace(state.sites[key], calls=state.sites[key].calls + made[key])
+    # The moment at which a call is let go is not recorded.
     state.history = tuple(replace(call, forwarded=True) for _, call in sorted(calls.items()))
     waited = {serial for serial in waited if serial in calls and not calls[serial].completed}
     state.calls = tuple(call for call in state.history if call.status in (OPEN, DISPUTED) or call.serial in waited)
     state.waits = tuple(Wait((serial,)) for serial in sorted(waited)[-1:])
-    state.free_threads, state.stack = (), ()
+    state.free_threads, state.stack, state.splits = (), (), tuple(splits.values())
 
 
 def _validate(header: Header, state: RankState) -> None:
-    if header.rank != state.rank or not 0 <= state.rank < header.world_size <= 1 << 20:
+    size = header.world_size
+    if header.rank != state.rank or not 0 <= state.rank < size <= MOST_RANKS:
         raise ValueError("it is damaged: its rank and world size do not fit")
     for group in state.groups.values():
-        if not all(0 <= rank < 1 << 20 for rank in group.members):
+        runs = [range(start, stop, step or 1) for start, stop, step in group.spans]
+        possible = all(run and 0 <= run[0] < size and 0 <= run[-1] < size for run in runs)
+        if not possible or not all(step for _, _, step in group.spans) or sum(map(len, runs)) > size:
             raise ValueError("it is damaged: a group has impossible members")
     for call in (*state.calls, *state.history):
-        if not call.op:
+        if not call.op or not all(from_bytes(heard.body).op for heard in call.heard):
             raise ValueError("it is damaged: a call has no name")

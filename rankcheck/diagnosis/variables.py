@@ -29,10 +29,11 @@ def differing_variables(evidence: Evidence, calls: Sequence[Posted]) -> tuple[Di
         measured = all(re.fullmatch(r"-?\d+\.\d{4,}(e-?\d+)?", value) for value in by_name[key].values())
         return measured, key[1] not in mentioned, depths[key], key[1]
 
+    peers = {rank: str(call.peer) for rank, call in calls if call.is_transfer}  # the report has these already
     shown: dict[str, Difference] = {}
     for key in sorted(by_name, key=dullness):
         name, values = key[1], by_name[key]
-        if len(set(values.values())) > 1 and not _NAMES_A_RANK.search(name):
+        if len(set(values.values())) > 1 and not _NAMES_A_RANK.search(name) and name != "_" and values != peers:
             sides = tuple(Value(tuple(ranks), value) for value, ranks in fold(values, values.__getitem__).items())
             shown.setdefault(name, Difference(name, sides))
     return tuple(shown.values())[:_MOST_SHOWN]

@@ -26,6 +26,7 @@ Labelled = tuple[str, Line]
 def layout(report: Content) -> list[Line]:
     blocks = [
         _cause(report),
+        _consequence(report),
         [row for difference in report.differences for row in _difference(difference)] + _same(report),
         _cycle(report) + activity_rows(report.activities),
         _variables(report) + _processes(report),
@@ -90,6 +91,11 @@ def _cause(report: Content) -> list[Labelled]:
     return _labelled("likely cause", sentence) + activity_rows(report.cause.activities)
 
 
+def _consequence(report: Content) -> list[Labelled]:
+    """Tell the call that failed from the earlier ones that are shown above it."""
+    return [("noticed at", [(f"call {report.sequence}", "value")])] if report.cause else []
+
+
 def _difference(difference: Difference) -> list[Labelled]:
     shown = difference.values[:_MOST_VALUES]
     width = max((len(name_ranks(value.ranks)) for value in shown), default=0)
@@ -102,7 +108,8 @@ def _difference(difference: Difference) -> list[Labelled]:
 
 
 def _same(report: Content) -> list[Labelled]:
-    return [("same", [(", ".join(report.same), "")])] if report.same else []
+    words = [f"shape {word}" if word.startswith("[") else word for word in report.same if word != "[*]"]
+    return [("same", [(", ".join(words), "")])] if words else []
 
 
 def _cycle(report: Content) -> list[Labelled]:
@@ -132,21 +139,29 @@ def _activity(activity: Activity, others: Sequence[tuple[Frame, ...]]) -> Iterat
         source = [("   " + frame.source, "source")] if frame.source else []
         function = f" in {frame.function}" if frame.function not in ("", "<module>") else ""
         yield [("from " if depth else "at ", ""), (frame.place, "place"), (function, ""), *source]
-    if activity.through:
+    if activity.through and not _goes_without_saying(activity):
         yield [(f"through {activity.through}", "")]
+
+
+def _goes_without_saying(activity: Activity) -> bool:
+    """Leave out torch's own function where the user's line, or the framework's words, already name it."""
+    named = any(activity.through.rpartition(".")[2] in frame.source for frame in activity.frames[:1])
+    return activity.through.startswith("torch.") and bool(named or activity.framework)
 
 
 def _frames_worth_showing(frames: tuple[Frame, ...], others: Sequence[tuple[Frame, ...]]) -> list[Frame]:
     """Take the line itself and its caller, and any caller that tells it from the other ranks' calls."""
-    depths = {0, 1}
+    starts_them_all = len(frames) == 2 and frames[1].function == "<module>" and any(frames[1] in o for o in others)
+    depths = {0} if starts_them_all else {0, 1}
     for other in others:
         depths.add(next((i for i, (a, b) in enumerate(zip(frames, other)) if a.place != b.place), 0))
     return [frames[depth] for depth in sorted(depths)[:3] if depth < len(frames)]
 
 
 def _values_in_a_sentence(difference: Difference) -> str:
-    shown = ", ".join(f"{v.value} on {name_ranks(v.ranks)}" for v in difference.values[:_MOST_VALUES])
-    return shown + (", ..." if len(difference.values) > _MOST_VALUES else "")
+    sides = [f"{v.value} on {name_ranks(v.ranks)}" for v in difference.values[:_MOST_VALUES]]
+    separator = "; " if any("," in name_ranks(v.ranks) for v in difference.values[:_MOST_VALUES]) else ", "
+    return separator.join(sides + ["..."] * (len(difference.values) > _MOST_VALUES))
 
 
 def _variables(report: Content) -> list[Labelled]:
@@ -165,5 +180,6 @@ def _processes(report: Content) -> list[Labelled]:
 
 
 def _closing(report: Content) -> list[str]:
-    moved = {None: [], False: ["Nothing was sent."], True: ["Data may have moved."]}[report.data_moved]
+    unsent = "Nothing was sent in this call, but the earlier ones did run." if report.cause else "Nothing was sent."
+    moved = {None: [], False: [unsent], True: ["Data may have moved."]}[report.data_moved]
     return [*report.notes, " ".join([*moved, *report.advice])]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from rankcheck._console import say
 from rankcheck._records import pack
+from rankcheck.diagnosis.records import Split
 from rankcheck.diagnosis.traces import Event, Header, save_trace
 from rankcheck.wrapper.calls import Call
 from rankcheck.wrapper.ledger import HISTORY, Ledger
@@ -24,6 +26,7 @@ class TraceJournal:
         self._file: int | None = None
         self._written = 0
         self._known: set[int] = set()  # the sites and groups that the file holds
+        self._split_counts: dict[tuple[int, int, int], int] = {}
 
     def called(self, call: Call) -> None:
         if self._written > MOST_BYTES:
@@ -36,7 +39,9 @@ class TraceJournal:
         self._append(Event(call.serial, call=record_call(call, call.time), site=site, group=group))
 
     def changed(self, call: Call) -> None:
-        self._append(Event(call.serial, status=call.status, completed=call.completed, heard=call.counterpart))
+        splits = self._changed_splits(call) if self._ledger.splits else ()
+        heard = call.counterpart
+        self._append(Event(call.serial, status=call.status, completed=call.completed, heard=heard, splits=splits))
 
     def waits(self, call: Call) -> None:
         self._append(Event(call.serial, waits=True))
@@ -50,11 +55,21 @@ class TraceJournal:
             self._give_up(error)
         self._written = 0
         self._known.clear()
+        self._split_counts.clear()
 
     def close(self) -> None:
         if self._file is not None:
             os.close(self._file)
             self._file = None
+
+    def _changed_splits(self, call: Call) -> tuple[Split, ...]:
+        """A reader could not count these itself: the ranks' files start again at different calls."""
+        changed = []
+        for key, (split, site, (count,)) in self._ledger.splits.items():
+            if site.key == call.site.key and self._split_counts.get(key) != count:
+                self._split_counts[key] = count
+                changed.append(replace(split, count=count))
+        return tuple(changed)
 
     def _append(self, event: Event) -> None:
         if self._file is not None:

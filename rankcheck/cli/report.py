@@ -1,0 +1,76 @@
+"""`rankcheck report`: show a saved report, or diagnose what a job has left behind."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from rankcheck._console import say
+from rankcheck.diagnosis.saved import Saved, SavedJob, read_saved
+from rankcheck.report.html import render_page
+from rankcheck.report.terminal import render
+
+_MOST_LISTED = 5
+_STDOUT = "-"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a report, a trace or a dump, or a folder of them"
+    )
+    parser.add_argument("--job", default="", help="the start of a job's id; by default the latest job is shown")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the report as JSON")
+    form.add_argument(
+        "--html", nargs="?", const=_STDOUT, metavar="FILE", help="write one self-contained page to FILE, or print it"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        page = Path(arguments.html) if arguments.html not in (None, _STDOUT) else None
+        if page and page.is_file() and page.suffix not in (".html", ".htm"):  # a PATH that came after --html
+            raise ValueError(f"--html would overwrite {page}. Name a file that ends in .html")
+        saved = read_saved(arguments.paths)
+        _say_what_is_unused(saved)
+        if not saved.jobs:
+            if not saved.unused or any(path.is_dir() for path in arguments.paths):
+                say(f"found no report, trace or Flight Recorder dump in {', '.join(map(str, arguments.paths))}")
+            return 1
+        report = _choose(saved, arguments.job).report()
+        if page:
+            page.write_text(render_page(report), "ascii")
+            say(f"wrote {page}")
+        elif arguments.html or arguments.json:
+            print(report.to_json() if arguments.json else render_page(report), end="")
+        else:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(render(report, sys.stdout).encode(encoding, "backslashreplace").decode(encoding), end="")
+    except BrokenPipeError:
+        return 0
+    except (ValueError, OSError) as error:
+        say(str(error))
+        return 1
+    return 0
+
+
+def _say_what_is_unused(saved: Saved) -> None:
+    for path, reason in saved.unused[:_MOST_LISTED]:
+        say(f"cannot use {path}: {reason}")
+    if len(saved.unused) > _MOST_LISTED:
+        say(f"cannot use {len(saved.unused) - _MOST_LISTED} more files")
+
+
+def _choose(saved: Saved, start: str) -> SavedJob:
+    jobs = sorted(saved.jobs.values(), key=lambda job: -job.modified)
+    chosen = [job for job in jobs if job.name.startswith(start)]
+    if not chosen:
+        raise ValueError(f"no job's id starts with {start!r}. These are here: {_names(jobs)}")
+    if len(chosen) > 1:
+        say(f"showing the latest of {len(chosen)} jobs, {chosen[0].name}. Choose with --job: {_names(chosen[1:])}")
+    return chosen[0]
+
+
+def _names(jobs: list[SavedJob]) -> str:
+    return ", ".join([job.name for job in jobs[:_MOST_LISTED]] + ["..."] * (len(jobs) > _MOST_LISTED))

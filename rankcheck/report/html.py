@@ -1,0 +1,138 @@
+"""A report as one page that needs no script and no other file."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Iterator
+
+from rankcheck._console import printable
+from rankcheck._ranks import name_ranks
+from rankcheck.report.model import Report
+from rankcheck.report.parts import Cell
+from rankcheck.report.text import layout, plain
+
+_MOST_NODES = 8
+_MOST_COLUMNS = 40
+_MOST_ROWS = 32
+_TINTS = 6
+_NODE_RADIUS = 38
+_MARKS = {"split": "parted here", "fault": "stopped here"}
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; margin: 2rem auto; padding: 0 1.5rem;
+  max-width: 78rem }
+h1 { font-size: 1.35rem; color: #a31515; overflow-wrap: anywhere } h1.calm { color: #1c2330 }
+h2 { font-size: 1.05rem; margin: 1.8rem 0 .3rem } p { margin: .3rem 0 .7rem } .hint { color: #566072 }
+pre { font: 13px/1.5 ui-monospace, monospace; background: #f5f6f8; padding: 1rem; border-radius: 6px;
+  white-space: pre-wrap; overflow-wrap: anywhere }
+.label { color: #0b6580 } .value { font-weight: 700 } .place { color: #17692f } .source { color: #566072 }
+.scroll { overflow-x: auto } table { border-spacing: 3px; font-size: 12px }
+th { color: #566072; white-space: nowrap; padding: 0 .4rem } tbody th { text-align: right; font-size: 14px }
+td { padding: .35rem .5rem; border-radius: 4px; vertical-align: top; white-space: nowrap }
+td b, td span, td em { display: block } td em { font-style: normal; font-weight: 700 }
+.t0 { background: #dfeafb } .t1 { background: #fdeccb } .t2 { background: #dcf2e1 }
+.t3 { background: #eee2f8 } .t4 { background: #d8f1f3 } .t5 { background: #ececec }
+td.split { outline: 3px dashed #a85400; outline-offset: -2px } td.split em { color: #a85400 }
+td.fault { outline: 3px solid #a31515; outline-offset: -2px } td.fault em { color: #a31515 }
+svg { max-width: 100%; font-size: 13px } circle { fill: #fde3e3; stroke: #a31515; stroke-width: 2 }
+.edge { fill: none; stroke: #a31515; stroke-width: 2; marker-end: url(#tip) } marker path { fill: #a31515 }
+"""
+
+
+def render_page(report: Report) -> str:
+    """Return the page, in ASCII, so that it survives any encoding."""
+    calm = ' class="calm"' * (report.kind in ("none", "warning"))
+    parts = [
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>rankcheck: {_text(report.headline)}</title><style>{_STYLE}</style></head><body>",
+        f"<h1{calm}>rankcheck: {_text(report.headline)}</h1>",
+        f"<pre>{_body(report)}</pre>",
+        *_cycle(report),
+        *_timeline(report),
+        "</body></html>\n",
+    ]
+    return "\n".join(parts).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _body(report: Report) -> str:
+    lines = layout(report)
+    if plain(lines) != report.text:  # saved by another release
+        return "\n".join(map(_text, report.text.splitlines()))
+    styled = ("".join(f'<span class="{role}">{_text(text)}</span>' for text, role in line) for line in lines[2:])
+    return "\n".join(styled)
+
+
+def _timeline(report: Report) -> Iterator[str]:
+    rows = report.timeline[:_MOST_ROWS]
+    numbers = sorted({cell.column for row in rows for cell in row.cells})[-_MOST_COLUMNS:]
+    if not numbers:
+        return
+    columns: list[int | None] = []  # None stands for calls that are left out
+    for number in numbers:
+        columns += [None, number] if columns and columns[-1] != number - 1 else [number]
+    paired = numbers[-1] > 0
+    hint = "Calls in one column were paired with each other." if paired else "Each rank's last calls, oldest first."
+    yield f'<h2>Calls</h2><p class="hint">{hint} Calls from one line have one colour.</p>'
+    heads = ("&hellip;" if n is None else f"call {n}" if paired else f"{-n} before" if n else "last" for n in columns)
+    yield '<div class="scroll"><table><thead><tr><td></td>'
+    yield "".join(f'<th scope="col">{head}</th>' for head in heads) + "</tr></thead><tbody>"
+    tints: dict[str, int] = {}
+    for row in rows:
+        cells = {cell.column: cell for cell in row.cells}
+        shown = "".join(_cell(cells[n], tints) if n in cells else "<td></td>" for n in columns)
+        yield f'<tr><th scope="row">{name_ranks(row.ranks)}</th>{shown}</tr>'
+    yield "</tbody></table></div>"
+
+
+def _cell(cell: Cell, tints: dict[str, int]) -> str:
+    tint = tints.setdefault(cell.place or cell.op, len(tints) % _TINTS)
+    mark, words = (f" {cell.mark}", f"<em>{_MARKS[cell.mark]}</em>") if cell.mark in _MARKS else ("", "")
+    places = "".join(f"<span>{_text(place)}</span>" for place in cell.place.replace(" < ", "\0from ").split("\0"))
+    return f'<td class="t{tint}{mark}"><b>{_text(cell.op)}</b>{places}{words}</td>'
+
+
+def _cycle(report: Report) -> Iterator[str]:
+    if not report.cycle:
+        return
+    nodes = [(f"rank {rank}", _waits_in(report, rank)) for rank in report.cycle[:_MOST_NODES]]
+    if len(report.cycle) > _MOST_NODES:
+        nodes[-1] = (f"{len(report.cycle) - _MOST_NODES + 1} more", [])
+    radius = 0 if len(nodes) == 1 else 70 + 14 * len(nodes)
+    first = math.pi if len(nodes) < 3 else -math.pi / 2
+    angles = [first + 2 * math.pi * index / len(nodes) for index in range(len(nodes))]
+    height = 2 * (radius + _NODE_RADIUS + 42) if len(nodes) > 2 else 220
+    yield '<h2>The cycle</h2><p class="hint">Each arrow points to the rank that is waited for.</p>'
+    yield f'<svg role="img" aria-label="The cycle" width="1100" viewBox="-550 {-height / 2:.0f} 1100 {height}">'
+    yield '<marker id="tip" viewBox="0 0 8 8" refX="7" refY="4" markerWidth="7" markerHeight="7" orient="auto">'
+    yield '<path d="M0 0L8 4L0 8z"/></marker>'
+    for angle, (name, lines) in zip(angles, nodes):
+        x, y = radius * math.cos(angle), radius * math.sin(angle)
+        yield f'<path class="edge" d="{_arrow(radius, angle, angle + 2 * math.pi / len(nodes))}"/>'
+        yield f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{_NODE_RADIUS}"/>'
+        yield f'<text x="{x:.0f}" y="{y + 5:.0f}" text-anchor="middle" font-weight="700">{name}</text>'
+        if abs(x) < 1 and radius:  # above or below, where no arrow runs
+            anchor, y = "middle", y + math.copysign(_NODE_RADIUS + 22, y)
+        else:
+            anchor, x = "end" if x < -1 else "start", x + (_NODE_RADIUS + 10) * (-1 if x < -1 else 1)
+        for index, line in enumerate(lines):
+            yield f'<text x="{x:.0f}" y="{y - 4 + 17 * index:.0f}" text-anchor="{anchor}">{_text(line[:60])}</text>'
+    yield "</svg>"
+
+
+def _arrow(radius: int, start: float, end: float) -> str:
+    if not radius:
+        return "M-33 20C-120 60 -120 -60 -35 -21"
+    clear = 2 * math.asin((_NODE_RADIUS + 3) / (2 * radius))
+    (x1, y1), (x2, y2) = ((radius * math.cos(a), radius * math.sin(a)) for a in (start + clear, end - clear))
+    return f"M{x1:.0f} {y1:.0f}A{radius} {radius} 0 0 1 {x2:.0f} {y2:.0f}"
+
+
+def _waits_in(report: Report, rank: int) -> list[str]:
+    activity = next((a for a in report.activities if rank in a.ranks), None)
+    return [activity.action, *(f"at {frame.place}" for frame in activity.frames[:1])] if activity else []
