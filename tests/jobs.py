@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PREAMBLE = """\
 import os, signal, sys, threading, time
-from datetime import timedelta
+from datetime import timedelta; from pathlib import Path
 import pytest, torch, torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP

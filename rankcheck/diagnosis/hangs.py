@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from rankcheck.diagnosis.departures import MONITORED_BARRIER
 from rankcheck.diagnosis.evidence import Evidence, Finding, Posted
-from rankcheck.diagnosis.records import BLOCKING, CREATE, OPEN, STREAM, CallRecord, Wait
-from rankcheck.diagnosis.waitgraph import Edge, WaitGraph, is_loose
+from rankcheck.diagnosis.records import BLOCKING, CREATE, OPEN, CallRecord, Wait
+from rankcheck.diagnosis.waitgraph import Edge, WaitGraph, is_loose, is_queued_on_device
 from rankcheck.fingerprint import Difference, Value
 
 _CYCLE_PATIENCE = 0.5
@@ -67,11 +67,11 @@ def _devices_differ(calls: tuple[Posted, ...]) -> Difference | None:
 
 
 def _by_call(evidence: Evidence) -> dict[object, list[tuple[Posted, Wait]]]:
-    """Group the waits by the call that they are for. An unmatched call on a stream counts as one."""
+    """Group the waits by the call that they are for. An unmatched call on a device counts as one."""
     waits = [(Posted(rank, calls[0]), wait) for rank, wait, calls in evidence.waits]
     waiting = {posted.rank for posted, _ in waits}
     for posted in evidence.calls():
-        if posted.call.manner == STREAM and posted.call.status == OPEN and posted.rank not in waiting:
+        if is_queued_on_device(posted.call) and posted.rank not in waiting:
             waiting.add(posted.rank)
             waits.append((posted, Wait((posted.call.serial,), posted.call.age)))
     grouped: dict[object, list[tuple[Posted, Wait]]] = {}

@@ -46,6 +46,7 @@ class GroupRecord:
     name: str
     spans: Spans
     ending: Ending | None = None
+    channels: tuple[int, ...] = ()  # those of its collectives
 
     @property
     def members(self) -> tuple[int, ...]:

@@ -15,6 +15,11 @@ def is_loose(call: CallRecord) -> bool:
     return call.op in ROOTED_OPS or call.op == "all_to_all"
 
 
+def is_queued_on_device(call: CallRecord) -> bool:
+    """Say whether a call has returned unmatched, so that the host may stick later where no hook sees it."""
+    return call.status == OPEN and (call.manner == STREAM or (call.on_device and not call.is_transfer))
+
+
 @dataclass
 class Need:
     """The ranks that must act before a call can end: all of them, or `any_one`."""
@@ -47,7 +52,7 @@ class WaitGraph:
                 self._add(Posted(rank, call), wait, free if certain else set())
         if not certain:  # the host has gone on, but may stick on the device at any moment
             for posted in evidence.calls():
-                if posted.call.manner == STREAM and posted.call.status == OPEN:
+                if is_queued_on_device(posted.call):
                     self._add(posted, Wait((posted.call.serial,), posted.call.age), set())
         self.stuck = self._never_freed(free)
 

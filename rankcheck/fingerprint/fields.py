@@ -44,14 +44,16 @@ def _single(name: str, attribute: str, form: str = "{}") -> Field:
 
 
 def _per_tensor(name: str, attribute: str) -> Field:
-    def keys(prints: _Prints) -> list[tuple[str, ...]]:
-        common = min(len(getattr(p, attribute)) for p in prints)  # the rest is a difference in `tensors`
-        return [getattr(p, attribute)[:common] for p in prints]
+    def keys(prints: _Prints) -> list[tuple[str, ...] | None]:
+        rows = [getattr(p, attribute) for p in prints]
+        common = min(map(len, filter(None, rows)), default=0)  # the rest is a difference in `tensors`
+        return [row[:common] or None for row in rows]
 
     def locate(prints: _Prints) -> str:
-        rows = keys(prints)
+        rows = [row for row in keys(prints) if row]
         index = _first_difference(rows)
-        return f"tensor {index}: {' against '.join(sorted({r[index] for r in rows}))}" if len(rows[0]) > 1 else ""
+        values = " against ".join(sorted({row[index] for row in rows}))
+        return f"tensor {index}: {values}" if len(rows[0]) > 1 else ""
 
     return Field(name, keys, lambda p, members: _listed(getattr(p, attribute)), locate)
 

@@ -74,10 +74,10 @@ def _each_members_shape(call: Arguments) -> dict[str, Any]:
     """If the parts are uneven, list them all: that list is what the ranks must agree on."""
     if len(call.tensors) != 1 or len(call.whole) != call.size:
         return {}
-    own = call.tensors[0].shape
-    if all(math.prod(part.shape) == math.prod(own) for part in call.whole):
-        return {}
-    return {"shapes": tuple(own if i == call.rank else part.shape for i, part in enumerate(call.whole))}
+    own, parts = call.tensors[0].shape, [part.shape for part in call.whole]
+    if math.prod(own) != math.prod(parts[call.rank]):
+        parts[call.rank] = own
+    return {"shapes": tuple(parts)} if len(set(parts)) > 1 else {}
 
 
 def _in_place(form: str, call: Arguments) -> CollectiveFingerPrint:
@@ -89,7 +89,12 @@ def _flattened(form: str, call: Arguments) -> CollectiveFingerPrint:
 
 
 def _all_gather(form: str, call: Arguments) -> CollectiveFingerPrint:
-    return _parts(form, call, _unless_gloo_copies(call), **_each_members_shape(call))
+    uneven = _each_members_shape(call)
+    return _parts(form, call, () if call.backend == "nccl" and not uneven else _unless_gloo_copies(call), **uneven)
+
+
+def _gather(form: str, call: Arguments) -> CollectiveFingerPrint:
+    return _parts(form, call, _unless_gloo_copies(call), **({"shapes": ()} if call.backend == "ucc" else {}))
 
 
 def _reduce_scatter(form: str, call: Arguments) -> CollectiveFingerPrint:
@@ -104,7 +109,10 @@ def _reduce_scatter_tensor(form: str, call: Arguments) -> CollectiveFingerPrint:
 def _all_to_all(form: str, call: Arguments) -> CollectiveFingerPrint:
     sends, expects = (tuple(math.prod(t.shape) for t in side) for side in (call.tensors, call.whole))
     first = Arguments(call.rank, call.size, call.tensors[:1])
-    return _parts(form, first, (), shapes=(), splits=Splits(sends, expects))
+    # An empty tensor is a placeholder of any dtype, and NCCL allows one dtype for each peer.
+    dtypes = tuple({tensor.dtype for tensor in (*call.tensors, *call.whole) if 0 not in tensor.shape})
+    alike = len(dtypes) == 1 and (call.backend == "gloo" or 0 not in sends)
+    return _parts(form, first, (), shapes=(), dtypes=dtypes if alike else (), splits=Splits(sends, expects))
 
 
 def _all_to_all_single(form: str, call: Arguments) -> CollectiveFingerPrint:
@@ -127,7 +135,7 @@ _RULES: dict[str, Callable[[str, Arguments], CollectiveFingerPrint]] = {
     "broadcast": _in_place,
     "reduce": _in_place,
     "scatter": _in_place,
-    "gather": _flattened,
+    "gather": _gather,
     "all_gather": _all_gather,
     "all_gather_into_tensor": _flattened,
     "reduce_scatter": _reduce_scatter,

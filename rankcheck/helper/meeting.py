@@ -39,12 +39,7 @@ class Decision:
     cards: tuple[Card, ...] = ()
     one_host: bool = False
     refusal: str = ""
-
-    @property
-    def id(self) -> int:
-        """A number that no other meeting has. It does not give the tokens away."""
-        tokens = b"".join(card.endpoint.token for card in self.cards if card.endpoint)
-        return stable_hash(tokens)
+    id: int = 0  # a number that no other meeting has
 
 
 def stable_hash(*parts: object) -> int:
@@ -129,4 +124,4 @@ def _decide(rank: int, cards: list[Card]) -> Decision:
     book = [replace(card, network="", terms={}) for card in cards]
     if one_host:
         book = [replace(c, endpoint=replace(c.endpoint, address=LOOPBACK)) if c.endpoint else c for c in book]
-    return Decision(rank, tuple(book), one_host)
+    return Decision(rank, tuple(book), one_host, id=stable_hash(os.urandom(16)))

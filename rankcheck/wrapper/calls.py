@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rankcheck._ranks import to_spans
-from rankcheck.diagnosis.records import BLOCKING, CREATE, DISPUTED, OPEN, TRANSFERS, Ending, Heard
+from rankcheck.diagnosis.records import BLOCKING, CREATE, DISPUTED, OPEN, STREAM, TRANSFERS, Ending, Heard
 from rankcheck.fingerprint import CollectiveFingerPrint, checksum
 from rankcheck.fingerprint.model import from_bytes, to_bytes
 from rankcheck.helper.allgather import Route
@@ -69,7 +68,7 @@ class Channel:
         self.id = number
         self.count = 0
         self.last_agreed = 0
-        self.unforwarded: deque[Call] = deque()
+        self.unforwarded: list[Call] = []
 
 
 class Group:
@@ -126,7 +125,9 @@ class Call:
     def must_be_matched(self) -> bool:
         """A posted receive, or a group that connects lazily, may rightly stay unmatched for hours."""
         request = self.request
-        lazy = request.is_transfer or (request.op == CREATE and request.manner != BLOCKING)
+        lazy = (request.is_transfer and request.manner != STREAM) or (
+            request.op == CREATE and request.manner != BLOCKING
+        )
         return self.status == DISPUTED or not lazy
 
 

@@ -85,7 +85,9 @@ class CheckedGroup:
             raise
         finally:
             caller.waits_for, caller.brief = None, False
-        self.completed(call)
+        call.completed = True
+        if call.status == DISPUTED or call.stopped_by or ledger.journal:
+            self.completed(call)
         return result
 
     def completed(self, call: Call) -> None:
@@ -174,11 +176,12 @@ class CheckedGroup:
 
     def _give_way(self, call: Call) -> None:
         queue = call.channel.unforwarded
+        if queue and queue[0] is call:
+            del queue[0]  # without the lock: only its own thread removes a call, and this is atomic
         if queue:
             with self.session.lock:
                 self._engine.withdraw(call)
-                if queue:
-                    self.session.wake_followers()
+                self.session.wake_followers()
 
     def _name(self, request: Request, site: Site, frame: FrameType | None) -> tuple[Site, Names | None]:
         thread = get_ident()

@@ -159,11 +159,13 @@ class Engine:
                 call.hold_until = 0.0
                 call.site.expired_holds += 1
         queue = call.channel.unforwarded
-        if queue and queue[0] is not call and queue[0].thread != call.thread:
-            for earlier in queue:  # another thread's call goes first, and must not make this one block
-                if earlier is call:
-                    return True
+        if len(queue) > 1 and not call.request.is_transfer:
+            # Other threads' earlier calls go first, and must not make this one block.
+            ahead = [other for other in queue[:] if other.serial < call.serial and other.thread != call.thread]
+            for earlier in ahead:
                 earlier.hold_until = 0.0
+            if ahead:
+                return True
         call.forwarded = not call.stopped_by
         return False
 

@@ -30,7 +30,7 @@ _child_error: BaseException | None = None
 _after_a_fault = False
 
 
-def leave(session: Session, how: str, error: BaseException | None) -> Report | None:
+def leave(session: Session, how: str, error: BaseException | None, patient: bool = True) -> Report | None:
     """End a session. Return the report of a fault that this rank has yet to raise."""
     global _after_a_fault
     _running.discard(session)
@@ -40,7 +40,11 @@ def leave(session: Session, how: str, error: BaseException | None) -> Report | N
     try:
         if not session.engine.off:
             ending = describe_ending(how, error)
-            _take_leave(session, ending)
+            if patient:
+                _take_leave(session, ending)
+            else:
+                with session.lock:
+                    session.engine.say_farewell(ending)
         session.interrupt_stuck_groups()
         session.deliver()
     except Exception as failure:

@@ -6,7 +6,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import islice
 
-from rankcheck.diagnosis.records import DISPUTED, OPEN, CallRecord, GroupRecord, Heard, RankState, SiteRecord, Wait
+from rankcheck.diagnosis.records import (
+    BLOCKING,
+    CREATE,
+    DISPUTED,
+    OPEN,
+    CallRecord,
+    GroupRecord,
+    Heard,
+    RankState,
+    SiteRecord,
+    Wait,
+)
 from rankcheck.helper.allgather import AllGather
 from rankcheck.wrapper.calls import Call, Group
 from rankcheck.wrapper.host import Host
@@ -14,6 +25,7 @@ from rankcheck.wrapper.ledger import Ledger
 from rankcheck.wrapper.sites import Site
 
 SURVEYED_HISTORY = 64
+_QUEUEING_DOUBT = 30.0  # handing a call to the device may be slow, without waiting for any peer
 _MOST_OPEN_SHOWN = 16  # on each channel, the oldest: a fault shows there first
 
 
@@ -42,7 +54,8 @@ def record_call(call: Call, now: float, heard: Iterable[Heard] = ()) -> CallReco
 
 
 def record_group(group: Group) -> GroupRecord:
-    return GroupRecord(group.name, group.spans, group.ending)
+    channels = tuple(channel.id for lane, channel in group.channels.items() if lane != CREATE and "/" not in lane)
+    return GroupRecord(group.name, group.spans, group.ending, channels)
 
 
 def record_site(site: Site) -> SiteRecord:
@@ -65,7 +78,9 @@ class Snapshots:
             if call := caller.waits_for:
                 current[call.serial] = call
                 if not call.stopped_by:
-                    waits.append(Wait((call.serial,), now - caller.since, caller.brief, caller.failed))
+                    queueing = call.forwarded and call.request.on_device and call.request.manner != BLOCKING
+                    doubt = _QUEUEING_DOUBT * queueing
+                    waits.append(Wait((call.serial,), now - caller.since, caller.brief, caller.failed, doubt))
                 else:
                     free_threads.append("a thread that is about to raise")
         current |= {serial: ledger.open[serial] for wait in waits for serial in wait.serials if serial in ledger.open}

@@ -55,6 +55,9 @@ class Verdicts:
         endings = [evidence.ending(rank, first.group) for rank in finding.suspects if finding.kind == "missing"]
         follows = self.latest and endings and all(ending and ending.ours for ending in endings)
         report = self.latest if follows and self.latest else explain(evidence, finding)
+        if finding.kind == "timeout" and first.on_device:
+            # The device's watchdog ends the job. Only it knows of extensions, such as Inductor's while compiling.
+            return Verdict(report, recoverable=True)
         calls = tuple((rank, call.serial) for rank, call in finding.calls if call.is_transfer)
         unsent = not watch and not any(call.forwarded for _, call in finding.calls)
         one_channel = len({call.channel for _, call in finding.calls}) == 1
@@ -88,6 +91,11 @@ class Verdicts:
             return True
         stuck = any(call.stopped_by for call in self._ledger.awaited())
         return waited > _STUCK_SECONDS and (stuck or bool(self.owed and self._may_be_stuck_unseen))
+
+    def waive(self) -> None:
+        """The program has aborted a group, so it is dealing with the fault itself."""
+        self.owed, self._may_be_stuck_unseen = None, False
+        self.to_interrupt.clear()
 
     def could_not_interrupt(self) -> None:
         self._may_be_stuck_unseen = True

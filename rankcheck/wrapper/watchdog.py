@@ -75,7 +75,7 @@ class Watchdog:
             self._nudge_again()
         for call, since in self._watched():
             age, timeout = now - since, call.timeout if now - since > _FIRST_LOOK else None
-            if timeout and age > timeout + _LONGEST_OVERDUE_HOLD:
+            if timeout and age > timeout + (0 if call.request.on_device else _LONGEST_OVERDUE_HOLD):
                 call.hold_until = 0.0  # no verdict has come, so leave it to the backend
             marks = [since + self._first_look(call), since + self._ledger.settings.warn_after]
             marks += [since + timeout] if timeout else []

@@ -11,6 +11,7 @@ from datetime import timedelta
 from threading import get_ident
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
@@ -28,10 +29,11 @@ _keysets: dict[int, tuple[Any, bool, bool]] = {}
 _about_to_wait: dict[int, _Origin] = {}  # by thread: a blocking call's handle is waited on next
 _handles: dict[int, tuple[weakref.ref[Any], _Origin]] = {}  # of async calls, by id
 _newest_handle: dict[int, Any] = {}  # by thread: kept until the caller has it, so that it is the same object
+_estimating: set[int] = set()  # threads whose calls are only simulated
 _installed = False
 
 
-def install(adopt: Callable[[Any], TorchGroup | None]) -> None:
+def install(adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], object]) -> None:
     """Put the hooks in. `adopt` is asked about each call on a group that is not in `checked`."""
     global _installed
     if _installed:
@@ -39,8 +41,9 @@ def install(adopt: Callable[[Any], TorchGroup | None]) -> None:
     _installed = True
     for operator in internals.operators():
         if "process_group" in operator.arguments:
-            internals.register_kernel(operator.name, _kernel(Op(operator), operator.redispatch, adopt))
+            internals.register_kernel(operator.name, _kernel(Op(operator), operator.redispatch, adopt, unwrap))
     _patch_wait()
+    internals.on_time_estimate(lambda _: _estimating.add(get_ident()), lambda _: _estimating.discard(get_ident()))
     internals.on_batch(_set_batch, lambda group, device: _set_batch(group, None))
 
 
@@ -49,7 +52,9 @@ def forget_handles() -> None:
     _newest_handle.clear()
 
 
-def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], TorchGroup | None]) -> Callable[..., Any]:
+def _kernel(
+    op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], object]
+) -> Callable[..., Any]:
     unbox, position, is_transfer = dist.ProcessGroup.unbox, op.group, op.is_transfer
 
     def kernel(keyset: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -63,10 +68,18 @@ def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], Torch
         frame = sys._getframe().f_back
         try:
             style = "batched" if group.open_batch else internals.transfer_style(frame) if is_transfer else ""
-            key = (keys, style, *op.signature(arguments, strided))
+            key = op.signature(arguments, keys, strided, style)
             request = group.requests.get(key, _UNKNOWN)
             if request is _UNKNOWN:
                 request = group.learn(key, op, arguments, style)
+            if request and request.on_device:
+                if get_ident() in _estimating:
+                    request = None
+                elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                    # Replays bypass the hook, and ranks need not capture in step.
+                    group.session.host.say_once("graph", "a group whose calls a CUDA graph captures is not checked")
+                    unwrap(inner)
+                    request = None
         except Exception as error:
             group.session.survive(error)
             request = None
@@ -84,7 +97,7 @@ def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], Torch
         if request.manner != BLOCKING:
             if not request.on_device and not internals.is_waited_for_in_cpp(frame):
                 _track(result, (group, call))
-        elif result is None or request.on_device:  # it has done its blocking
+        elif result is None or request.on_device:  # a monitored or device barrier has blocked already
             group.completed(call)
         else:
             _about_to_wait[call.thread] = (group, call)

@@ -22,6 +22,7 @@ _NEEDED = (
     "_C._dispatch_keyset_full_after",
     "_C.DispatchKeySet.raw_repr",
     "_C.DisableTorchFunction",
+    "_C.ScriptObject._get_method",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._dynamo.eval_frame._FrameExecStrategy",
     "distributed.ProcessGroup.unbox",
@@ -112,6 +113,11 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def reduce_op_code(boxed: Any) -> int:
+    code: int = boxed._get_method("op")()  # a third quicker than `boxed.op()`
+    return code
+
+
 def shape_without_hooks(tensor: Any) -> list[int]:
     with torch._C.DisableTorchFunction():
         return list(tensor.shape)
@@ -152,6 +158,13 @@ def patch_method(owner: Any, name: str, before: Callable[..., None]) -> None:
 def on_batch(opened: Callable[..., None], closed: Callable[..., None]) -> None:
     patch_method(dist.ProcessGroup, "_start_coalescing", opened)
     patch_method(dist.ProcessGroup, "_end_coalescing", closed)
+
+
+def on_time_estimate(began: Callable[..., None], ended: Callable[..., None]) -> None:
+    """Between these, NCCL only simulates the calls that it is given."""
+    if _look_up("distributed.ProcessGroupNCCL._start_time_estimate"):
+        patch_method(dist.ProcessGroupNCCL, "_start_time_estimate", began)
+        patch_method(dist.ProcessGroupNCCL, "_end_time_estimate", ended)
 
 
 def close_batch(group: Any, device: Any) -> None:
@@ -212,6 +225,15 @@ def global_ranks(group: Any) -> list[int] | None:
     """Return a group's members in group order, or None if torch's registry does not hold it."""
     positions = _c10d()._world.pg_group_ranks.get(group)
     return None if positions is None else sorted(positions, key=positions.get)
+
+
+def common_name(group: Any) -> str:
+    """Name a group alike on all members. Torch's hashed names differ, so those are replaced by a count."""
+    if group.group_name.isdigit():
+        return str(group.group_name)
+    known = _c10d()._world.pg_group_ranks
+    alike = [other for other in known if known[other] == known[group] and not other.group_name.isdigit()]
+    return f"{sorted(known[group])}/{alike.index(group)}"
 
 
 def backend_names(group: Any) -> dict[str, str]:

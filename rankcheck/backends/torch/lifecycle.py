@@ -18,6 +18,7 @@ from rankcheck.backends.torch.internals import GroupSpec
 from rankcheck.backends.torch.library import LIBRARY, master_of, why_unseen
 from rankcheck.diagnosis.activities import DEFAULT_GROUP
 from rankcheck.errors import NotCheckedError, also
+from rankcheck.report import Report
 from rankcheck.settings import Settings
 from rankcheck.wrapper.checked_group import note_creation
 from rankcheck.wrapper.leaving import leave
@@ -109,9 +110,9 @@ def _install_hooks() -> None:
     global _hooked
     if not _hooked:
         _hooked = True
-        hook.install(_adopt)
-        for name in ("shutdown", "abort"):
-            internals.patch_method(dist.ProcessGroup, name, _before_shutdown)
+        hook.install(_adopt, unwrap)
+        internals.patch_method(dist.ProcessGroup, "shutdown", _before_shutdown)
+        internals.patch_method(dist.ProcessGroup, "abort", _before_abort)
 
 
 def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
@@ -182,7 +183,9 @@ def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
             return group
         members = internals.global_ranks(inner)
         if members is not None and session.rank in members and not why_unseen(inner):
-            return _register(TorchGroup(session, _title(inner), members, _key(inner.group_name), None), inner)
+            return _register(
+                TorchGroup(session, _title(inner), members, _key(internals.common_name(inner)), None), inner
+            )
     _state.left_alone.add(inner)
     if members is None and not quietly and not why_unseen(inner):
         session.host.say_once("unknown", "a group that torch does not list is not checked; rankcheck.wrap() checks it")
@@ -206,21 +209,38 @@ def _release(inner: Any, how: str) -> None:
 
 
 def _before_shutdown(inner: Any) -> None:
+    group, session = hook.checked.get(id(inner)), _state.session
+    owed = _retire(inner, patient=True)
+    if group and group.group.broken_by and "nccl" in internals.backend_names(inner).values():
+        inner.abort()  # NCCL's shutdown would wait for a call that can never end
+    if owed and session:
+        raise session.desync_error(owed)
+
+
+def _before_abort(inner: Any) -> None:
+    # Torch aborts inside an open NCCL batch, so this must neither wait nor raise.
+    if session := _state.session:
+        with session.lock:
+            session.engine.verdicts.waive()
+    _retire(inner, patient=False)
+
+
+def _retire(inner: Any, patient: bool) -> Report | None:
+    """Stop checking a group that is being destroyed. Return the report of a fault that has yet to be raised."""
     global _state
     session = _state.session
     if session is None or inner is not dist.group.WORLD:
         _state.left_alone.add(inner)
         _release(inner, "destroyed")
-        return
+        return None
     _state = _State()
-    owed = leave(session, "destroyed", sys.exc_info()[1])
+    owed = leave(session, "destroyed", sys.exc_info()[1], patient)
     for key, group in list(hook.checked.items()):
         if group.session is session:
             group.end("destroyed")
             hook.checked.pop(key).inner = None
     hook.forget_handles()
-    if owed:
-        raise session.desync_error(owed)
+    return owed
 
 
 def _key(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankcheck.backends.torch.internals import Operator
+from rankcheck.backends.torch.internals import Operator, reduce_op_code
 from rankcheck.fingerprint import TensorMeta, memory_order
 
 
@@ -41,7 +41,7 @@ _FORMS = {
     "recv_": _Form("recv", "tensors"),
     "recv_any_source_": _Form("recv", "tensors"),
 }
-_PLAIN_ARGUMENTS = ("root_rank", "src", "dst", "tag", "async_op", "timeout")
+_PLAIN_ARGUMENTS = ("root_rank", "root_tensor", "src", "dst", "tag", "async_op", "timeout")
 _SPLIT_ARGUMENTS = ("input_split_sizes", "output_split_sizes")
 
 
@@ -59,26 +59,28 @@ class Op:
         self.own = names.index(form.own) if form.own else None
         self.whole = names.index(form.whole) if form.whole else None
         self.reduce_op = names.index("reduce_op") if "reduce_op" in names else None
-        self._plain = [index for index, name in enumerate(names) if name in _PLAIN_ARGUMENTS]
+        self._tensors = [index for index in (self.own, self.whole) if index is not None]
+        plain = [index for index, name in enumerate(names) if name in _PLAIN_ARGUMENTS]
+        adjacent = bool(plain) and plain[-1] - plain[0] == len(plain) - 1
+        self._plain = slice(plain[0], plain[-1] + 1) if adjacent else slice(0)
+        self._scattered = [] if adjacent else plain
         self._splits = [index for index, name in enumerate(names) if name in _SPLIT_ARGUMENTS]
         self._operator = operator
 
-    def signature(self, arguments: Sequence[Any], strided: bool) -> list[Any]:
-        """Return all that a call's fingerprint depends on, as cheaply as can be, to look it up by."""
-        parts: list[Any] = [self]
-        for index in (self.own, self.whole):
-            if index is not None:
-                for tensor in flat(arguments[index]):
-                    parts += (tensor.shape, strided and tensor.stride(), tensor.dtype)
-                parts.append(None)
-        if self.reduce_op is not None:
-            parts.append(arguments[self.reduce_op].op())
-        given = len(arguments)
-        for index in self._plain:
-            if index < given:
-                parts.append(arguments[index])
+    def signature(self, arguments: Sequence[Any], keys: int, strided: bool, style: str) -> tuple[Any, ...]:
+        """Return all that a call's request depends on, as cheaply as can be, to look it up by."""
+        reduce_op = None if self.reduce_op is None else reduce_op_code(arguments[self.reduce_op])
+        parts: tuple[Any, ...] = (self, keys, style, reduce_op, arguments[self._plain])
+        for index in self._tensors:
+            value = arguments[index]
+            if type(value) is list and len(value) == 1 and type(tensor := value[0]) is not list:
+                parts += (index, tensor.shape, strided and tensor.stride(), tensor.dtype)
+            else:
+                parts += (index, *[(t.shape, strided and t.stride(), t.dtype) for t in flat(value)])
         for index in self._splits:
-            parts.append(tuple(arguments[index]))
+            parts += (tuple(arguments[index]),)
+        for index in self._scattered:
+            parts += (arguments[index : index + 1],)
         return parts
 
     def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
@@ -100,5 +102,5 @@ def meta(tensor: Any) -> TensorMeta:
 
 
 def reduce_op_name(boxed: Any) -> str:
-    code = boxed.op()
+    code = reduce_op_code(boxed)
     return next((n.lower() for n, op in dist.ReduceOp.RedOpType.__members__.items() if op.value == code), str(code))

@@ -1,0 +1,88 @@
+"""Random programs: the engine reports exactly those that an independent simulator says do not complete."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.oracle import completes
+from tests.simulation import Simulation
+
+
+def random_program(seed):
+    """Build a correct program, and then often damage it."""
+    rng = random.Random(seed)
+    size = rng.choice([2, 2, 3, 3, 4, 5, 6, 10, 20])
+    groups = [list(range(size))] + [sorted(rng.sample(range(size), rng.randint(2, size))) for _ in range(3)]
+    programs = [[] for _ in range(size)]
+    for number in range(rng.randint(1, 12)):
+        group = rng.randrange(len(groups))
+        if rng.random() < 0.6:
+            op = rng.choice(["all_reduce", "all_reduce", "all_gather", "gather", "broadcast"])
+            root = rng.randrange(len(groups[group])) if op in ("gather", "broadcast") else None
+            steps = dict.fromkeys(groups[group], ("collective", group, op, 4, root))
+        else:
+            (sender, receiver), tag = rng.sample(groups[group], 2), rng.randrange(2)
+            steps = {sender: ("send", group, receiver, tag, 4), receiver: ("recv", group, sender, tag, 4)}
+        for rank, step in steps.items():
+            programs[rank].append((*step, number if rng.random() < 0.25 else None))
+    for _ in range(rng.choice([0, 1, 1, 2, 3])):
+        damage(rng, rng.choice(programs))
+    for steps in programs:
+        if rng.random() < 0.15:
+            steps.insert(rng.randint(0, len(steps)), ("sleep", rng.choice([0.3, 1.5, 7])))
+        for step in [step for step in steps if step[0] != "sleep" and step[-1] is not None]:
+            steps.insert(rng.randint(steps.index(step) + 1, len(steps)), ("wait", step[-1]))
+    if rng.random() < 0.1:  # leave early, with no call in flight
+        steps = rng.choice(programs)
+        quiet = [i for i in range(len(steps) + 1) if not in_flight(steps[:i])]
+        steps.insert(rng.choice(quiet), ("exit",))
+    return groups, programs
+
+
+def in_flight(steps):
+    begun = sum(step[0] in ("collective", "send", "recv") and step[-1] is not None for step in steps)
+    return begun - sum(step[0] == "wait" for step in steps)
+
+
+def damage(rng, steps):
+    if not steps:
+        return
+    one, two = rng.randrange(len(steps)), rng.randrange(len(steps))
+    harm = rng.choice(["swap", "swap", "swap", "drop", "resize", "repeat"])
+    if harm == "swap":
+        steps[one], steps[two] = steps[two], steps[one]
+    elif harm == "drop":
+        del steps[one]
+    elif harm == "repeat":
+        steps.insert(two, (*steps[one][:-1], None))
+    else:
+        at = 3 if steps[one][0] == "collective" else 4
+        steps[one] = (*steps[one][:at], 5, *steps[one][at + 1 :])
+
+
+def check(seeds):
+    kinds = Counter()
+    for seed in seeds:
+        groups, programs = random_program(seed)
+        mode = "watch" if seed % 3 == 0 else "strict"
+        job = Simulation(groups, programs, mode, seed, lag=0.3 * (seed % 2)).run()
+        story = f"seed {seed}, {mode}: {job.endings}\n{job.report}\n{groups}\n" + "\n".join(map(str, programs))
+        assert len(job.endings) == len(programs) and not job.said, story
+        if completes(groups, programs):
+            assert job.report is None and set(job.endings.values()) == {"done"}, story
+        else:
+            assert job.report and set(job.endings.values()) != {"done"}, story
+        kinds[job.report.kind if job.report else "completes"] += 1
+    return kinds
+
+
+@pytest.mark.parametrize("first", [0, 250])
+def test_random_programs(first):
+    kinds = check(range(first, first + 250))
+    assert set(kinds) == {"completes", "mismatch", "missing", "deadlock"}
+
+
+@pytest.mark.slow
+def test_ten_thousand_random_programs():
+    print(check(range(10_000)))
