@@ -13,7 +13,7 @@ from rankcheck.errors import DistStoreError
 from rankcheck.store import table
 
 DEFAULT_TIMEOUT = timedelta(minutes=5)
-_LONGEST_WAIT = 1e8  # seconds; the system's timers overflow on `timedelta.max`
+_LONGEST_WAIT = 2e6  # seconds, or 23 days: the system counts milliseconds in 32 bits
 
 
 def seconds_of(timeout: timedelta) -> float:

@@ -57,7 +57,7 @@ class Table:
 
     def _add(self, keys: Keys, amount: bytes) -> bytes:
         try:
-            total = int(self._values.get(keys[0], b"0")[:64]) + int(amount[:64])
+            total = int(self._values.get(keys[0], b"0")) + int(amount)
         except ValueError:
             raise ValueError(f"cannot add to {keys[0]!r}, which does not hold an integer") from None
         self._values[keys[0]] = written = b"%d" % total
