@@ -27,6 +27,8 @@ _FRAMEWORKS = frozenset({
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
+        if frame.f_code.co_name == "become_rank" and module_of(frame).startswith("rankcheck."):
+            return  # a marked test's rank was forked from pytest, whose frames these are
         frame = frame.f_back
 
 
