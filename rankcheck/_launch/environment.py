@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import socket
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rankcheck.helper.addresses import LOOPBACK
@@ -50,7 +52,14 @@ def of_rank(environment: Mapping[str, str], rank: int, size: int, port: int) -> 
     return defaults | kept | master | {name: str(value) for name, value in place.items()}
 
 
-def free_port(wanted: int = 0) -> int:
-    """Return `wanted`, or any free port. Raise OSError if a store could not listen there."""
-    with socket.create_server((LOOPBACK, wanted)) as probe:
-        return int(probe.getsockname()[1])
+@contextlib.contextmanager
+def reserved_port(wanted: int = 0) -> Iterator[int]:
+    """Give `wanted`, or any free port. Raise OSError if a store could not listen there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, wanted))
+        port = holder.getsockname()[1]
+        # Linux lets the store bind a port that is held like this, and hands it to nobody else meanwhile.
+        if sys.platform != "linux":
+            holder.close()
+        yield port

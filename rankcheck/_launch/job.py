@@ -59,8 +59,8 @@ def run_job(
 
     Without `boot`, checking is left to torch's entry point, as in a job that is started by other means.
     """
-    port = _port(port) if ranks else 0
     with contextlib.ExitStack() as stack:
+        port = _reserve(port, stack) if ranks else 0
         signals = stack.enter_context(_noting_signals())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankcheck-run-")))
         stack.enter_context(janitor(variables.mark_of(folder), folder))
@@ -144,9 +144,9 @@ class _Job:
                     self.failures[rank] = status
 
 
-def _port(wanted: int) -> int:
+def _reserve(wanted: int, stack: contextlib.ExitStack) -> int:
     try:
-        return variables.free_port(wanted)
+        return stack.enter_context(variables.reserved_port(wanted))
     except OSError as error:
         reason = os.strerror(error.errno or 0).lower()
         advice = "Without --port and MASTER_PORT, a free one is taken."

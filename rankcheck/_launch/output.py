@@ -48,7 +48,9 @@ class _Source:
         self._rest = ""
 
     def read(self, final: bool) -> list[str]:
-        for _ in range(_MOST_READS):
+        # A pipe holds less than this, but a file can have any amount left when its rank has ended.
+        backlog = os.fstat(self.descriptor).st_size >> 16 if final else 0
+        for _ in range(_MOST_READS + backlog):
             try:
                 data = os.read(self.descriptor, 1 << 16)
             except BlockingIOError:

@@ -9,7 +9,7 @@ import pytest
 if TYPE_CHECKING:
     from rankcheck.testing.nursery import Nursery
 
-_NURSERY: pytest.StashKey[Nursery] = pytest.StashKey()
+_nurseries: dict[pytest.Config, Nursery] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -48,7 +48,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
-    if nursery := config.stash.get(_NURSERY, None):
+    if nursery := _nurseries.pop(config, None):
         nursery.close()
 
 
@@ -82,9 +82,9 @@ def _need_marker(request: pytest.FixtureRequest) -> None:
 def _nursery_for(item: pytest.Item) -> Nursery:
     from rankcheck.testing.nursery import Nursery
 
-    nursery = item.config.stash.get(_NURSERY, None)
+    nursery = _nurseries.get(item.config)
     if nursery is None or not nursery.can_run(item):
         if nursery:
             nursery.close()
-        nursery = item.config.stash[_NURSERY] = Nursery([*item.session.items, item])
+        nursery = _nurseries[item.config] = Nursery([*item.session.items, item])
     return nursery

@@ -146,8 +146,8 @@ class _Rank:
 
     def _end_with(self, error: BaseException) -> NoReturn:
         if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
-            self._leave()
             self._finish(SKIPPED if isinstance(error, pytest.skip.Exception) else XFAILED, error.msg or "")
+            self._leave()  # second, so that the reason is known before any rank misses this one
             _exit(0)
         info = pytest.ExceptionInfo.from_exception(error)
         summary, text = info.exconly(tryshort=True), str(self._item.repr_failure(info))

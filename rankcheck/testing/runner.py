@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import pytest
 
-from rankcheck._launch.environment import free_port, mark_of
+from rankcheck._launch.environment import mark_of, reserved_port
 from rankcheck._launch.family import Family
 from rankcheck._launch.outcomes import Outcomes, is_desync, word_exit
 from rankcheck._launch.output import Output, to_console
@@ -50,12 +50,12 @@ class _End:
 def run_on_ranks(item: pytest.Function, nursery: Nursery) -> None:
     __tracebackhide__ = True
     wanted, freight = read_marker(item), cargo.load(item)
-    with tempfile.TemporaryDirectory(prefix="rankcheck-test-") as name:
+    with tempfile.TemporaryDirectory(prefix="rankcheck-test-") as name, reserved_port() as port:
         folder, modules = Path(name), tuple(nursery.imported_by_ranks)
         output = Output(folder, to_console)
         try:
             surroundings = (dict(os.environ), os.getcwd(), sys.path)
-            nursery.start(Order(id(item), wanted, freight, folder, free_port(), *surroundings, modules))
+            nursery.start(Order(id(item), wanted, freight, folder, port, *surroundings, modules))
             end = _follow(nursery, wanted, folder, output)
         except (EOFError, ConnectionError):
             Family(mark_of(folder), nursery.pids.values()).end()
