@@ -1,9 +1,12 @@
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from rankcheck.cli import main
+
+FORMAT_1 = Path(__file__).parent / "format1"  # files of the first release: never write them again
 
 
 class Result(NamedTuple):

@@ -14,7 +14,8 @@ RECORDED = {"RANKCHECK": None, "TORCH_FR_BUFFER_SIZE": 200}
 DUMPER = """
 def dump(rank):
     c10d = torch._C._distributed_c10d
-    for name, data in ((f"pickle/rank_{rank}", c10d._dump_fr_trace()), (f"json/{rank}.json", c10d._dump_fr_trace_json())):
+    dumps = {f"pickle/rank_{rank}": c10d._dump_fr_trace(), f"json/{rank}.json": c10d._dump_fr_trace_json()}
+    for name, data in dumps.items():
         os.makedirs(os.path.dirname(name), exist_ok=True)
         with open(name, "wb") as file:
             file.write(data)
