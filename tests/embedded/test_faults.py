@@ -43,6 +43,15 @@ def test_missing_because_the_stores_host_was_killed(run, mode):
     run(program, 3, env={"RANKCHECK": mode}).assert_fault("missing", suspects=[0])
 
 
+def test_missing_because_it_raised(run):
+    def program(rank):
+        if rank == 0:
+            raise KeyError("no such sample")  # <-
+        dist.all_gather_object([None, None], rank)  # <-
+
+    run(program).assert_fault("missing", suspects=[0], says=["no such sample"])
+
+
 @both_modes
 def test_deadlock_of_two_sends(run, mode):
     def program(rank):
@@ -64,17 +73,19 @@ def test_deadlock_of_handles_across_groups(run, mode):
 
 
 @both_modes
-def test_timeout(run, mode):
+@pytest.mark.parametrize("whose", ["call", pytest.param("group", marks=pytest.mark.slow)])
+def test_timeout(run, mode, whose):
     def program(rank):
-        group = dist.new_group()
+        group = dist.new_group(timeout=timedelta(seconds=6))
+        own = timedelta(seconds=2) if os.environ["WHOSE"] == "call" else None
         if rank == 0:
-            raises(rankcheck.DesyncTimeoutError, "timeout", dist.barrier, group, timeout=timedelta(seconds=2))  # <-
+            raises(rankcheck.DesyncTimeoutError, "timeout", dist.barrier, group, timeout=own)  # <-
             open("done", "w").close()
             sys.exit(3)
         while not os.path.exists("done"):
             time.sleep(0.05)
 
-    job = run(program, env={"RANKCHECK": mode})
+    job = run(program, env={"RANKCHECK": mode, "WHOSE": whose})
     job.assert_fault("timeout", suspects=[1])
     assert job.codes[0] == 3, job.output
 
