@@ -14,7 +14,7 @@ from rankcheck.diagnosis.mismatches import skipped_creation
 from rankcheck.diagnosis.records import CREATE
 
 SAME_CALLS = "Every rank of a group must make the same calls in the same order."
-EXTRA_CALL = f"{SAME_CALLS} Move this call out of the condition, and keep only the printing or saving under it."
+EXTRA_CALL = f"{SAME_CALLS} Move the call out of the condition, and keep only the printing or saving under it."
 SKIPPED_STEP = "A rank cannot skip a step alone. Decide together: all_reduce the flag, so that all skip or none does."
 UNEVEN_LOOP = (
     "Give every rank the same number of steps (drop_last=True, DistributedSampler or DDP's join()), and decide "
@@ -49,7 +49,7 @@ def advise(evidence: Evidence, finding: Finding, shift: Shift | None) -> tuple[s
 def _for_shift(evidence: Evidence, shift: Shift) -> str:
     parted = parting(evidence.frames(shift.split.own), evidence.frames(shift.split.other))
     if parted and (condition := parted.rank_condition) and not shift.skipped:
-        return f"That call is under a condition on the rank, at {condition.place}. {EXTRA_CALL}"
+        return f"The extra call is under a condition on the rank, at {condition.place}. {EXTRA_CALL}"
     if parted and parted.blocks and parted.blocks[0].is_loop:
         return f"It is likely that the loop at {parted.blocks[0].place} is longer on some ranks. {UNEVEN_LOOP}"
     if shift.skipped:

@@ -128,7 +128,9 @@ def _mismatch(evidence: Evidence, finding: Finding) -> _Parts:
     elif first.call.op == CREATE:
         headline = f"{who} {what} in new_group"
     elif fields == ("op",):
-        ops = " against ".join(value.value for value in finding.differences[0].values[:3])
+        values = finding.differences[0].values[:3]
+        suspects_first = (*values[1:], values[0]) if finding.suspects else values
+        ops = " against ".join(value.value for value in suspects_first)
         headline = f"{who} on op: {ops} {position}"
     else:
         lines = {users_frames(evidence.frames(call.site)) for _, call in finding.calls} - {()}

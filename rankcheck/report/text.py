@@ -87,7 +87,8 @@ def _labelled(label: str, lines: Sequence[Line]) -> list[Labelled]:
 def _cause(report: Content) -> list[Labelled]:
     if not report.cause:
         return []
-    sentence: list[Line] = [[(line, "value")] for line in _wrap(report.cause.text, _WIDTH - 18)]
+    clauses = report.cause.text.replace("; ", ";\n").splitlines()
+    sentence: list[Line] = [[(line, "value")] for clause in clauses for line in _wrap(clause, _WIDTH - 18)]
     return _labelled("likely cause", sentence) + activity_rows(report.cause.activities)
 
 
