@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rankcheck.errors import NotCheckedError
 from rankcheck.settings import Settings
@@ -18,7 +17,7 @@ def install(mode: str | None = None) -> None:
 
     `mode` is "strict" or "watch". By default it is that of `RANKCHECK`, or else "strict".
     """
-    _adapter().switch_on(_settings(mode))
+    _adapter().switch_on(Settings.switched_on(mode))
 
 
 def wrap(group: _Group, mode: str | None = None) -> _Group:
@@ -27,7 +26,7 @@ def wrap(group: _Group, mode: str | None = None) -> _Group:
     `None` means the default group. A second call does nothing. Raise `NotCheckedError` if the group's
     calls cannot be seen.
     """
-    wrapped: _Group = _adapter().wrap(group, _settings(mode))
+    wrapped: _Group = _adapter().wrap(group, Settings.switched_on(mode))
     return wrapped
 
 
@@ -35,14 +34,6 @@ def unwrap(group: _Group) -> _Group:
     """Stop checking a torch group, and return it."""
     unwrapped: _Group = _adapter().unwrap(group)
     return unwrapped
-
-
-def _settings(mode: Any) -> Settings:
-    if mode not in (None, "strict", "watch"):
-        raise ValueError(f"mode must be 'strict' or 'watch', not {mode!r}")
-    settings = Settings.read()
-    settings.complain()
-    return dataclasses.replace(settings, mode=mode or ("watch" if settings.mode == "watch" else "strict"))
 
 
 def _adapter() -> ModuleType:

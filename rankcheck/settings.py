@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rankcheck._console import say
@@ -53,6 +53,15 @@ class Settings:
                     if error.salvaged is not None:
                         values[attribute] = error.salvaged
         return cls(**values, complaints=tuple(complaints))
+
+    @classmethod
+    def switched_on(cls, mode: str | None) -> Settings:
+        """Return the settings for checking that code asks for: in `mode`, or RANKCHECK's, or else strict."""
+        if mode not in (None, "strict", "watch"):
+            raise ValueError(f"mode must be 'strict' or 'watch', not {mode!r}")
+        settings = cls.read()
+        settings.complain()
+        return replace(settings, mode=mode or ("watch" if settings.mode == "watch" else "strict"))
 
     def complain(self) -> None:
         """Print the complaints, unless this process or the launcher that started it has done so."""

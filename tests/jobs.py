@@ -65,7 +65,18 @@ def write_program(folder, program, timeout=30, init=True):
 class Job:
     """Hand-started ranks. `env` is added to each rank's environment, and `env_of(rank)` after it."""
 
-    def __init__(self, folder, script, ranks=2, env=None, env_of=lambda rank: {}, args=(), only=None, fresh=False):
+    def __init__(
+        self,
+        folder,
+        script,
+        ranks=2,
+        env=None,
+        env_of=lambda rank: {},
+        args=(),
+        only=None,
+        fresh=False,
+        prefix_of=lambda rank: (),
+    ):
         self.folder, self.script, self.log = Path(folder), Path(script), Path(folder, "log")
         self.log.write_text("")
         self.pids, self._processes, self.codes = {}, {}, None
@@ -73,7 +84,10 @@ class Job:
         for rank in range(ranks) if only is None else only:
             own = {"RANK": rank, "LOCAL_RANK": rank}
             environment = clean_environment(folder, **(shared | own | (env or {}) | env_of(rank)))
-            (self._spawn if fresh else self._fork)(rank, environment, [str(script), *args])
+            if fresh:
+                self._spawn(rank, environment, [*prefix_of(rank), sys.executable, str(script), *args])
+            else:
+                self._fork(rank, environment, [str(script), *args])
 
     def _fork(self, rank, environment, argv):
         self._status(rank).unlink(missing_ok=True)
@@ -84,9 +98,7 @@ class Job:
 
     def _spawn(self, rank, environment, argv):
         with self.log.open("a") as log:
-            process = subprocess.Popen(
-                [sys.executable, *argv], env=environment, cwd=self.folder, stdout=log, stderr=log
-            )
+            process = subprocess.Popen(argv, env=environment, cwd=self.folder, stdout=log, stderr=log)
         self._processes[rank], self.pids[rank] = process, process.pid
 
     def _status(self, rank):

@@ -134,6 +134,22 @@ def test_a_thread_that_could_break_a_cycle_is_waited_for(run, daemon):
     run(program, args=[str(daemon)]).assert_clean()
 
 
+def test_a_thread_that_waits_for_a_stuck_one_cannot_break_a_cycle(run):
+    def program(rank):
+        from concurrent.futures import ThreadPoolExecutor
+
+        def receive():
+            dist.recv(torch.zeros(1), 1 - rank)  # <-
+
+        if rank == 0:
+            ThreadPoolExecutor().submit(receive).result()
+        else:
+            (thread := threading.Thread(target=receive)).start()
+            thread.join()
+
+    run(program).assert_fault("deadlock")
+
+
 def test_a_cycle_that_only_the_check_causes_is_let_go_with_a_warning(run):
     def program(rank):
         for _ in range(3):

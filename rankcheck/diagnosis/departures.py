@@ -6,23 +6,24 @@ from collections.abc import Iterator
 
 from rankcheck.diagnosis.evidence import KILLED, Evidence, Finding, Posted
 from rankcheck.diagnosis.records import AGREED, BLOCKING, CREATE, OPEN, CallRecord, Wait
+from rankcheck.diagnosis.waitgraph import is_loose
 
 MONITORED_BARRIER = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
 _LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
+_CALLS_THAT_PROVE_PROGRESS = 200
 _STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the others may yet finish
 
 
 def find_departures(evidence: Evidence) -> Iterator[Finding]:
+    yield from _alive_after_all(evidence)
     for key, known in evidence.rounds.items():
         needy = tuple(Posted(rank, call) for rank, call in known.items() if _needs_every_member(call))
-        if needy and (finding := _never_came(evidence, key, needy, 0.0)):
-            yield finding
+        if needy:
+            yield from _never_came(evidence, key, needy, 0.0)
     for rank, wait, calls in evidence.waits:
         posted = Posted(rank, calls[0])
         if posted.call.is_transfer and (not wait.brief or wait.failed):
-            finding = _never_came(evidence, (rank, posted.call.serial), (posted,), _LAST_WORDS_PATIENCE)
-            if finding:
-                yield finding
+            yield from _never_came(evidence, (rank, posted.call.serial), (posted,), _LAST_WORDS_PATIENCE)
     yield from _died_in_a_call(evidence)
 
 
@@ -32,15 +33,40 @@ def _needs_every_member(call: CallRecord) -> bool:
     return call.status == OPEN and not call.completed and call.op != MONITORED_BARRIER
 
 
-def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], patience: float) -> Finding | None:
-    call = needy[0].call
+def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], patience: float) -> Iterator[Finding]:
+    rank, call = needy[0]
     absent = evidence.absent(needy[0])
-    endings = {rank: ending for rank in absent if (ending := evidence.ending(rank, call.group))}
+    endings = {peer: ending for peer in absent if (ending := evidence.ending(peer, call.group))}
     if not endings or (call.is_transfer and len(endings) < len(absent)):  # any source needs only one
-        return None
+        return
     if any(ending.how == "unwrapped" for ending in endings.values()):
-        return Finding("unwrapped", call.group, needy)
-    return Finding("missing", key, needy, _first_to_go(evidence, tuple(endings), call.group), patience)
+        yield Finding("unwrapped", call.group, needy)
+        return
+    failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
+    if not failed and not call.on_device and all(_may_be_cut_off(evidence, peer, rank) for peer in endings):
+        # Let the backend try: it fails at once if the rank is really dead.
+        if not all(posted.call.forwarded for posted in needy):
+            yield Finding("release", key, needy)
+        key, patience = (key, evidence.states[rank].serial), _STUCK_PATIENCE
+    yield Finding("missing", key, needy, _first_to_go(evidence, tuple(endings), call.group), patience)
+
+
+def _may_be_cut_off(evidence: Evidence, rank: int, seen_from: int) -> bool:
+    """From another host, a firewall that starts to reset the helper's connections looks like a death."""
+    if evidence.offline or rank in evidence.states or evidence.is_silent(rank):
+        return False
+    return len({card.host for r in (rank, seen_from) if (card := evidence.cards.get(r))}) > 1
+
+
+def _alive_after_all(evidence: Evidence) -> Iterator[Finding]:
+    for posted in evidence.calls():
+        call = posted.call
+        passed = call.completed or evidence.states[posted.rank].serial > call.serial + _CALLS_THAT_PROVE_PROGRESS
+        if passed and call.status == OPEN and not call.on_device and not is_loose(call):
+            absent = evidence.absent(posted)
+            if absent and all(_may_be_cut_off(evidence, rank, posted.rank) for rank in absent):
+                yield Finding("unheard", absent, (posted,), absent)
+                return
 
 
 def _first_to_go(evidence: Evidence, ranks: tuple[int, ...], group: int) -> tuple[int, ...]:

@@ -6,7 +6,6 @@ import os
 from dataclasses import replace
 from datetime import timedelta
 
-from rankcheck._switch import _settings
 from rankcheck.backends.cpu.group import check_rank
 from rankcheck.helper.addresses import LOOPBACK
 from rankcheck.settings import Settings
@@ -37,4 +36,4 @@ def connect_helper(
     `mode` is "strict" or "watch". By default it is that of `RANKCHECK`, or else "strict".
     """
     seconds = None if timeout is None else seconds_of(timeout)
-    return connect(store, *check_rank(rank, size), _settings(mode), master=master_of(store), timeout=seconds)
+    return connect(store, *check_rank(rank, size), Settings.switched_on(mode), master=master_of(store), timeout=seconds)

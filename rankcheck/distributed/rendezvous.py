@@ -6,7 +6,6 @@ import contextlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib import import_module
 from urllib.parse import parse_qsl, urlsplit
 
 from rankcheck.backends.cpu.group import check_rank, store_errors
@@ -47,7 +46,9 @@ def rendezvous(init_method: str | None, store: Store | None, rank: int, size: in
         rank, size = check_rank(rank, size)
         if os.environ.get(_AGENT_STORE) == "True" and os.environ.get("MASTER_PORT") == str(port):
             with store_errors():  # torchrun holds the port, with a store that only torch's client can talk to
-                store = import_module("torch.distributed").TCPStore(host, port, timeout=timeout)
+                from rankcheck.backends.torch.library import connect_to_store
+
+                store = connect_to_store(host, port, timeout)
         else:
             store = client = _serve(host, port, timeout) if rank == 0 else TCPStore(host, port, timeout=timeout)
     elif init_method is not None:

@@ -102,11 +102,8 @@ class CheckedGroup:
 
     def received_from(self, call: Call, source: int | None) -> None:
         """Say which global rank an any-source receive took its data from."""
-        try:
-            with self.session.lock:
-                self._engine.transfers.received_from(call, source)
-        except Exception as error:
-            self.session.survive(error)
+        with self.session.guard(), self.session.lock:
+            self._engine.transfers.received_from(call, source)
 
     def create(self, key: str, blocks: bool, frame: FrameType | None, make: Callable[[], _Result]) -> _Result:
         """Check the making of this group. Its members find each other under the name `key`."""
@@ -124,12 +121,8 @@ class CheckedGroup:
 
     def end(self, how: str, error: BaseException | None = None) -> None:
         """Note that this rank has "destroyed" or "unwrapped" the group."""
-        try:
-            ending = describe_ending(how, error)
-            with self.session.lock:
-                self._engine.remove_group(self.group, ending)
-        except Exception as failure:
-            self.session.survive(failure)
+        with self.session.guard(), self.session.lock:
+            self._engine.remove_group(self.group, describe_ending(how, error))
 
     def _check(self, request: Request, frame: FrameType | None) -> Call | None:
         session, engine, thread, call = self.session, self._engine, get_ident(), None
@@ -231,8 +224,5 @@ class CheckedGroup:
 
 def note_creation(session: Session, key: str, members: Sequence[int], number: int, frame: FrameType | None) -> None:
     """Remember a `new_group`, member or not: it may explain why a later one fails."""
-    try:
-        with session.lock:
-            session.engine.note_creation(key, members, number, session.sites.at(frame))
-    except Exception as error:
-        session.survive(error)
+    with session.guard(), session.lock:
+        session.engine.note_creation(key, members, number, session.sites.at(frame))

@@ -20,6 +20,7 @@ from rankcheck.wrapper.ledger import Ledger
 from rankcheck.wrapper.secrets import MASK, is_secret_name, scrub
 
 OWN_THREAD = "rankcheck"
+_EXECUTOR = "concurrent.futures.thread"
 _MOST_SCOPES = 3
 _MOST_VARIABLES = 100
 _LONGEST_VALUE = 60
@@ -37,11 +38,12 @@ def survey_threads(ledger: Ledger) -> tuple[list[Wait], list[str]]:
         ident for ident, caller in list(ledger.callers.items()) if ident not in tops and not caller.waits_for
     ]:
         del ledger.callers[ident]
+    stuck = {ident: tops.get(ident) for ident, caller in list(ledger.callers.items()) if caller.waits_for}
     waits, free = [], []
     for ident, top in tops.items():
         caller, thread = ledger.callers.get(ident), threads.get(ident)
         name = thread.name if thread else "a library's"
-        if name == OWN_THREAD or (caller and caller.waits_for) or _waits_for_another_thread(top):
+        if name == OWN_THREAD or (caller and caller.waits_for) or _waits_for_a_stuck_thread(top, stuck):
             continue
         if caller and (wait := _wait_in_cpp(ledger, ident, top)):
             waits.append(wait)
@@ -50,13 +52,22 @@ def survey_threads(ledger: Ledger) -> tuple[list[Wait], list[str]]:
     return waits, free
 
 
-def _waits_for_another_thread(top: FrameType) -> bool:
-    """Recognise a thread that only another thread of this process can wake."""
+def _waits_for_a_stuck_thread(top: FrameType, stuck: dict[int, FrameType | None]) -> bool:
+    """Recognise a thread that cannot act before another, which is judged by itself, has."""
     module, function = module_of(top), top.f_code.co_name
-    if (module, function) == ("concurrent.futures.thread", "_worker"):
+    if (module, function) in ((_EXECUTOR, "_worker"), ("threading", "_shutdown")):
         return True
-    if module == "threading" and function in ("_shutdown", "join", "_wait_for_tstate_lock"):
-        return top.f_locals.get("timeout") in (None, -1)
+    if module != "threading" or top.f_locals.get("timeout") not in (None, -1):
+        return False
+    if function in ("join", "_wait_for_tstate_lock"):
+        return top.f_locals["self"].ident in stuck
+    if top.f_back and (module_of(top.f_back), top.f_back.f_code.co_name) == ("concurrent.futures._base", "result"):
+        tasks = (
+            f for start in stuck.values() for f in walk(start) if (module_of(f), f.f_code.co_name) == (_EXECUTOR, "run")
+        )
+        return any(
+            getattr(task.f_locals.get("self"), "future", None) is top.f_back.f_locals.get("self") for task in tasks
+        )
     return False
 
 

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from rankcheck.diagnosis.traces import FORMAT, Header
@@ -151,6 +151,14 @@ class Session:
         with self.lock, contextlib.suppress(Exception):
             self.engine.stand_down(f"rankcheck itself failed on rank {self.rank}: {error!r} at {where}")
 
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Run a block of our own code, which must not break the job. It is too slow for the way of a call."""
+        try:
+            yield
+        except Exception as error:
+            self.survive(error)
+
     def interrupt_stuck_groups(self) -> None:
         verdicts = self.engine.verdicts
         while verdicts.to_interrupt:
@@ -179,7 +187,7 @@ class Session:
         pause = 0.0
         while not self._stop.wait(pause):
             pause = TICK_SECONDS
-            try:
+            with self.guard():
                 with self.lock:
                     prompt = self.engine.is_needed_promptly() and self._poller is None
                     self.listen(TICK_SECONDS / 5 if prompt else 0)
@@ -190,8 +198,6 @@ class Session:
                     if self._followers:
                         self._changed.notify_all()
                 self.interrupt_stuck_groups()
-            except Exception as error:
-                self.survive(error)
 
 
 def _came_from_a_signal_handler(error: Exception) -> bool:

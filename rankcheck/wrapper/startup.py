@@ -68,7 +68,8 @@ class Arrival:
             with session.lock:
                 session.engine.stand_down(decision.refusal, quietly=True)
         if not decision.refusal:
-            self._begin()
+            with session.guard():
+                self._begin()
             return decision.id
         note_outcome("off", text=decision.refusal)
         if session.settings.required:
@@ -146,6 +147,8 @@ class Arrival:
         _announced = True
         if session.listing or not session.endpoint:
             return
+        leave_at_exit(session)
+        session.start()
         endpoint = session.transport.endpoints[session.rank]
         session.listing = Listing(
             engine.roster.job, session.rank, session.world_size, session.pid, " ".join(sys.argv)[:200], endpoint
@@ -154,8 +157,6 @@ class Arrival:
         if session.settings.trace:
             _start_trace(session)
         note_outcome("checking", job=engine.roster.job, rank=session.rank)
-        leave_at_exit(session)
-        session.start()
 
 
 def connect(

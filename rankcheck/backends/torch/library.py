@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.group import FAKE
+from rankcheck.store import Store
 from rankcheck.wrapper.process_host import Library
 
 
@@ -39,6 +41,11 @@ def _describe(value: Any) -> str | None:
 
 
 LIBRARY = Library(getattr(dist, "DistError", None), _device, _describe)
+
+
+def connect_to_store(host: str, port: int, timeout: timedelta) -> Store:
+    store: Store = dist.TCPStore(host, port, timeout=timeout)
+    return store
 
 
 def master_of(store: Any) -> str:

@@ -127,13 +127,18 @@ def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
     if session.rank not in spec.members:
         note_creation(session, spec.name, spec.members, 0, frame)
         return make()
-    title = _title_of(spec.name, spec.description)
-    group = TorchGroup(session, title, spec.members, _key(spec.name), spec.timeout)
+    group = None
+    with session.guard():
+        title = _title_of(spec.name, spec.description)
+        group = TorchGroup(session, title, spec.members, _key(spec.name), spec.timeout)
+    if group is None:
+        return make()
     made = group.create(spec.name, _connects_at_once(spec), frame, make)
-    if id(made[0]) in hook.checked or why_unseen(made[0]):  # torch may hand back a group that it had
-        group.end("unwrapped")
-    else:
-        _register(group, made[0])
+    with session.guard():
+        if id(made[0]) in hook.checked or why_unseen(made[0]):  # torch may hand back a group that it had
+            group.end("unwrapped")
+        else:
+            _register(group, made[0])
     return made
 
 
@@ -161,10 +166,11 @@ def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) 
         if not session.id:
             session.close()
     if session.id:
-        _install_hooks()
         _state = _State()
         _state.session, _state.checks_every_group = session, True
-        _register(TorchGroup(session, DEFAULT_GROUP, members, spec.name, spec.timeout), made[0])
+        with session.guard():
+            _install_hooks()
+            _register(TorchGroup(session, DEFAULT_GROUP, members, spec.name, spec.timeout), made[0])
     return made
 
 
@@ -178,17 +184,18 @@ def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
     session = _state.session
     if session is None or not _state.checks_every_group or inner in _state.left_alone:
         return None
-    with session.lock:
+    with session.guard(), session.lock:
         if group := hook.checked.get(id(inner)):
             return group
         members = internals.global_ranks(inner)
         if members is not None and session.rank in members and not why_unseen(inner):
-            return _register(
-                TorchGroup(session, _title(inner), members, _key(internals.common_name(inner)), None), inner
+            key = _key(internals.common_name(inner))
+            return _register(TorchGroup(session, _title(inner), members, key, None), inner)
+        if members is None and not quietly and not why_unseen(inner):
+            session.host.say_once(
+                "unknown", "a group that torch does not list is unchecked; rankcheck.wrap() checks it"
             )
     _state.left_alone.add(inner)
-    if members is None and not quietly and not why_unseen(inner):
-        session.host.say_once("unknown", "a group that torch does not list is not checked; rankcheck.wrap() checks it")
     return None
 
 

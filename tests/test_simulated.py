@@ -1,0 +1,132 @@
+"""What real processes on one small machine cannot show: large jobs, devices, and ranks far ahead."""
+
+import pytest
+
+from rankcheck.diagnosis.records import BLOCKING, STREAM
+from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
+from rankcheck.helper.allgather import MOST_ROUNDS
+from rankcheck.helper.tree import WIDTH, family
+from rankcheck.report.parts import Frame
+from rankcheck.report.text import MOST_LINES
+from rankcheck.wrapper.calls import Caller, Request
+from rankcheck.wrapper.sites import Site
+from tests.programs import both_modes
+from tests.simulation import Simulation
+
+STEP = ("collective", 0, "all_reduce", 4, None, None)
+IDLE = ("sleep", 1000)
+
+
+def world(size, changes=None, steps=3, **options):
+    programs = [(changes or {}).get(rank, [STEP] * steps) for rank in range(size)]
+    return Simulation([range(size)], programs, **options)
+
+
+def test_the_tree_covers_every_rank_once():
+    for size in (1, 2, 17, 18, 300, 5000):
+        families = [family(rank, range(size)) for rank in range(size)]
+        assert sorted(child for f in families for child in f.children) == list(range(1, size))
+        assert all(families[child].ancestors[0] == rank for rank, f in enumerate(families) for child in f.children)
+
+
+@both_modes
+def test_the_busiest_ranks_traffic_does_not_grow_with_the_job(mode):
+    def busiest(size):
+        job = world(size, dict.fromkeys(range(size), [STEP] * 3 + [IDLE]), mode=mode).run(0.4)
+        assert not any(engine.ledger.open for engine in job.engines)
+        transports = job.network.transports
+        return [max(each) for each in zip(*((t.messages, t.bytes, len(t.peers)) for t in transports))]
+
+    small, large = busiest(273), busiest(1500)
+    assert large[0] <= 3 * 3 * (WIDTH + 1) and large[1] < 1.1 * small[1] and large[2] <= WIDTH + 1
+
+
+@both_modes
+def test_one_faulty_rank_among_many(mode):
+    job = world(600, {417: [STEP, ("collective", 0, "all_reduce", 5, None, None)]}, mode=mode).run()
+    assert (job.report.fields, job.report.suspects) == (("shape",), (417,))
+    assert len(job.report.text.splitlines()) <= MOST_LINES and set(job.endings.values()) == {"raised"}
+
+
+@both_modes
+@pytest.mark.parametrize("dead", [0, 1, 2, 299])  # the root, an inner node, and two levels below
+@pytest.mark.parametrize("how", ["kill", "exit"])
+def test_a_rank_that_leaves_from_anywhere_in_the_tree(dead, how, mode):
+    job = world(300, {dead: [STEP, (how,)]}, mode=mode).run()
+    assert (job.report.kind, job.report.suspects) == ("missing", (dead,))
+    assert len(job.reports) == 1 and len(job.endings) == 300
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_relay_is_gone_around_and_named(frozen):
+    job = world(300, timeout=40, warn_after=10)
+    job.freeze(frozen)
+    job.run(70)
+    assert (job.report.kind, job.report.suspects) == ("timeout", (frozen,))
+    assert [warning.suspects for warning in job.warnings] == [(frozen,)] and len(job.endings) == 299
+
+
+class Devices:
+    """Makes calls by hand on ranks whose hosts do not wait for them."""
+
+    def __init__(self, **options):
+        self.job = Simulation([[0, 1], [0, 1]], [[IDLE], [IDLE]], **options).run(0.1)
+
+    def call(self, rank, group, line, device="cuda", manner=STREAM):
+        engine = self.job.engines[rank]
+        fingerprint = describe_call("all_reduce", Arguments(rank, 2, [TensorMeta((4,), "float32", device)]))
+        request = Request(fingerprint, rank, device, manner, on_device=device != "cpu", held=manner == BLOCKING)
+        caller = engine.ledger.callers.setdefault(0, Caller(0))
+        call = engine.post(engine.ledger.groups[group], request, Site((Frame("train.py", line),)), caller)
+        if not engine.holds(call):
+            engine.withdraw(call)
+            caller.waits_for = None
+        return call
+
+
+@both_modes
+def test_opposite_order_on_two_device_groups_is_warned_of_once(mode):
+    devices = Devices(mode=mode)
+    for _ in range(5):
+        for rank, group in ((0, 0), (0, 1), (1, 1), (1, 0)):
+            devices.call(rank, group, line=10 + group)
+        devices.job.run(1)
+    (warning,) = devices.job.warnings
+    assert "opposite order" in warning.headline and "train.py:10" in warning.text and not devices.job.reports
+
+
+def test_one_order_on_two_device_groups_is_left_alone():
+    devices = Devices()
+    for rank, group in ((0, 0), (0, 1), (0, 0), (1, 0), (1, 1), (1, 0)):
+        devices.call(rank, group, line=10 + group)
+    assert not devices.job.run(5).warnings
+
+
+def test_a_cycle_that_needs_the_hosts_to_be_stuck_is_only_a_warning():
+    devices = Devices()
+    devices.call(0, 0, line=1), devices.call(1, 1, line=2)
+    (warning,) = devices.job.run(20).warnings
+    assert "possible deadlock" in warning.headline and not devices.job.reports
+
+
+def test_a_timeout_on_a_device_is_reported_and_left_to_its_watchdog():
+    devices = Devices(timeout=20)
+    call = devices.call(0, 0, line=1)
+    assert devices.job.run(40).report.kind == "timeout" and not call.stopped_by and not devices.job.endings
+
+
+def test_ranks_stuck_on_two_backends_of_one_group_disagree_on_device():
+    devices = Devices()
+    devices.call(0, 0, 1, "cpu", BLOCKING), devices.call(1, 0, 1, "cuda", BLOCKING)
+    assert devices.job.run(3).report.fields == ("device",)
+
+
+def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped():
+    devices, calls = Devices(mode="watch"), MOST_ROUNDS + 500
+    for rank in (0, 1):
+        for _ in range(calls):
+            devices.call(rank, 0, line=1)
+        devices.job.run(1)
+        assert all(len(engine.collectives.gather.rounds) <= MOST_ROUNDS for engine in devices.job.engines)
+    assert "not compared" in devices.job.said["dropping"] and not devices.job.reports
+    assert devices.job.engines[1].collectives.dropped + len(devices.job.engines[1].ledger.open) == 500
