@@ -24,10 +24,24 @@ _DDP = "torch.nn.parallel.distributed"
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 _FSDP1 = "torch.distributed.fsdp._runtime_utils"
 _C10D = "torch.distributed.distributed_c10d"
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_TRAINER = "transformers.trainer"
 BACKWARD = "_engine_run_backward"
 DDP_BUCKET = "DDP averages a gradient bucket in backward()"
 DDP_BUFFERS = "DDP broadcasts the model's buffers in forward()"
 DDP_PARAMETERS = "DDP checks that every rank built the same model"
+DTENSOR = "DTensor redistributes a tensor"
+LIGHTNING_LOG = "Lightning reduces a value given to self.log()"
+
+# A trainer makes most calls under the user's one line, `fit()` or `train()`, so these must tell them apart.
+_IN_LIGHTNING = (
+    ("trainer.connectors.logger_connector.result", "", LIGHTNING_LOG),
+    ("callbacks.model_checkpoint", "", "Lightning's ModelCheckpoint callback"),
+    ("callbacks.early_stopping", "", "Lightning's EarlyStopping callback"),
+    ("trainer.trainer", "save_checkpoint", "Lightning saves a checkpoint, which every rank must join"),
+    ("loops", "setup_data", "Lightning sets up a data loader"),
+    ("trainer.call", "_call_setup_hook", "Lightning waits for setup() on every rank"),
+)
 
 # The first that matches wins.
 RECOGNIZERS = (
@@ -46,24 +60,40 @@ RECOGNIZERS = (
     Recognizer(_FSDP1, "_post_backward_hook", "FSDP reduces gradients in backward"),
     Recognizer(_FSDP1, "_pre_backward_hook", "FSDP gathers parameters for backward"),
     Recognizer(_FSDP1, "", "FSDP gathers parameters for forward"),
+    Recognizer("torch.distributed._state_dict_utils", "_gather_state_dict", "gathers a full state dict"),
     Recognizer("torch.distributed.checkpoint", "", "distributed checkpoint, which every rank must join"),
     Recognizer("torch.distributed.pipelining", "", "pipeline stages exchange activations or gradients"),
-    Recognizer("torch.distributed.tensor", "", "DTensor redistributes a tensor"),
-    Recognizer("torch.distributed.optim.zero_redundancy_optimizer", "", "ZeRO shares optimizer updates or state"),
+    Recognizer("torch.nn.utils.clip_grad", "", "gradient clipping combines the norms of all shards"),
+    Recognizer("torch.distributed.tensor", "full_tensor", "full_tensor() collects a DTensor from every rank"),
+    Recognizer("torch.distributed.tensor", "", DTENSOR),
+    Recognizer(_ZERO, "consolidate_state_dict", "ZeRO collects the optimizer's state, which every rank must join"),
+    Recognizer(_ZERO, "", "ZeRO shares the updated parameters"),
     Recognizer("torch.nn.modules._functions", "", "SyncBatchNorm shares batch statistics"),
-    Recognizer("torchmetrics", "", "torchmetrics gathers a metric's state"),
     *(
-        Recognizer(_C10D, function, "part of {function}")
+        Recognizer(f"{package}.{module}", function, meaning)
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for module, function, meaning in _IN_LIGHTNING
+    ),
+    Recognizer("torchmetrics", "", "torchmetrics gathers a metric's state"),
+    Recognizer("accelerate.utils.random", "", "Accelerate shares the random state as a data loader starts"),
+    Recognizer(_TRAINER, "evaluation_loop", "Trainer gathers evaluation results"),
+    Recognizer(_TRAINER, "_save_checkpoint", "Trainer saves a checkpoint"),
+    Recognizer(_TRAINER, "_maybe_log_save_evaluate", "Trainer logs, evaluates or saves after a step"),
+    Recognizer(_TRAINER, "get_batch_samples", "Trainer fetches a step's batches and counts their tokens"),
+    *(
+        Recognizer(module, function, "part of {function}")
+        for module in (_C10D, "rankcheck.distributed.objects")
         for function in (
             "all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list",
             "send_object_list", "recv_object_list",
         )
     ),
+    Recognizer("torch._inductor", "", "made by code that torch.compile generated"),
 )  # fmt: skip
 
 _PLUMBING = (
     "torch.nn.modules.module", "torch.nn.modules.container", "torch.distributed.c10d_logger", "torch._dynamo",
-    "torch._compile", "torch.utils._contextlib", "contextlib", "rankcheck",
+    "torch._compile", "torch.utils._contextlib", "contextlib", "threading", "concurrent.futures", "rankcheck",
 )  # fmt: skip
 
 

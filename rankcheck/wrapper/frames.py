@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 from types import FrameType
 
 from rankcheck.report.parts import Frame
@@ -17,19 +18,20 @@ from rankcheck.wrapper.secrets import scrub
 _MOST_FRAMES = 64
 _LONGEST_SOURCE = 100
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
 # Libraries even when they run from a checkout.
 _FRAMEWORKS = frozenset({
     "torch", "rankcheck", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning",
     "torchmetrics", "accelerate", "transformers", "deepspeed", "ray", "pytest", "_pytest", "pluggy",
 })  # fmt: skip
+# The program begins inside one of these. What lies beyond is a launcher, a debugger or a test runner.
+_LAUNCHERS = {"_run_code": "runpy", "spawn_main": "multiprocessing.spawn", "become_rank": "rankcheck.testing.rank"}
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
-        if frame.f_code.co_name == "become_rank" and module_of(frame).startswith("rankcheck."):
-            return  # a marked test's rank was forked from pytest, whose frames these are
-        frame = frame.f_back
+        frame = None if _is_launcher(frame) else frame.f_back
 
 
 def module_of(frame: FrameType) -> str:
@@ -43,7 +45,8 @@ def is_users(frame: FrameType) -> bool:
 
 def describe(frames: Iterable[tuple[FrameType, int | None]]) -> tuple[Frame, ...]:
     """Record (frame, line) pairs, innermost first, without their source."""
-    named = [(frame.f_code, line or 0, module_of(frame)) for frame, line in frames]
+    program = takewhile(lambda pair: not _is_launcher(pair[0]), frames)
+    named = [(frame.f_code, line or 0, module_of(frame)) for frame, line in program]
     standings = [_standing(code.co_filename, module) for code, _, module in named]
     users = "user" if "user" in standings else "installed"  # the user's own code may be an installed package
     return tuple(
@@ -64,6 +67,10 @@ def for_reading(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     return (*inside, *outside[:_MOST_FRAMES])
 
 
+def _is_launcher(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _LAUNCHERS and _LAUNCHERS[frame.f_code.co_name] == module_of(frame)
+
+
 def _with_source(frame: Frame) -> Frame:
     source = scrub(linecache.getline(frame.file, frame.line).strip())
     if len(source) > _LONGEST_SOURCE:
@@ -76,7 +83,8 @@ def _standing(file: str, module: str) -> str:
     generated = file.startswith(("<frozen", "<eval_with_key>")) or "torchinductor" in file
     if generated or module.partition(".")[0] in _FRAMEWORKS:
         return "library"
-    if "site-packages" in file or "dist-packages" in file:
+    # A console script only calls into an installed package, so it must not outrank that package.
+    if "site-packages" in file or "dist-packages" in file or file.startswith(_SCRIPTS):
         return "installed"
     return "library" if file.startswith(_STDLIB) else "user"
 

@@ -1,0 +1,109 @@
+"""Real frameworks: a correct job keeps its results bit for bit, and its faulty twins are traced to the user's line."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from rankcheck.diagnosis.frameworks import DDP_BUCKET, DTENSOR, LIGHTNING_LOG
+
+pytestmark = pytest.mark.slow
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+class Stack(NamedTuple):
+    needs: str = "torch"
+    ranks: int = 2
+    limit: float = 90
+
+
+class Twin(NamedTuple):
+    """The program makes this mistake when MISTAKE names it. The lines to blame end in `# <- mistake`."""
+
+    stack: str
+    mistake: str
+    kind: str
+    says: tuple[str, ...]
+
+
+STACKS = {
+    "lightning": Stack("lightning"),
+    "torchmetrics": Stack("torchmetrics"),
+    "accelerate": Stack("accelerate"),
+    "trainer": Stack("transformers"),
+    "fsdp": Stack(),
+    "hsdp": Stack(ranks=4),
+    "tensor_parallel": Stack(),
+    "pipeline": Stack(),
+    "checkpoint": Stack(),
+    "zero": Stack(),
+    "compile": Stack(limit=600),
+}
+TWINS = [
+    Twin("lightning", "step_log", "mismatch", (LIGHTNING_LOG, DDP_BUCKET)),
+    Twin("lightning", "epoch_log", "mismatch", (LIGHTNING_LOG,)),
+    Twin("lightning", "save", "mismatch", ("one extra barrier", "Lightning saves a checkpoint")),
+    Twin("torchmetrics", "compute", "mismatch", ("torchmetrics gathers",)),
+    Twin("accelerate", "ragged", "mismatch", ("on shape", "Pad to a common length")),
+    Twin("accelerate", "wait", "mismatch", ("Accelerate shares the random state",)),
+    Twin("trainer", "evaluate", "mismatch", ("Trainer gathers evaluation results",)),
+    Twin("trainer", "stop", "mismatch", (DDP_BUCKET, "early stopping")),
+    Twin("fsdp", "branch", "mismatch", ('parameters of "image"', 'parameters of "text"')),
+    Twin("fsdp", "state_dict", "mismatch", ("gathers a full state dict",)),
+    Twin("hsdp", "skip", "mismatch", ("mesh_shard", "for backward", "for forward")),
+    Twin("tensor_parallel", "batch", "mismatch", ("on shape", DTENSOR)),
+    Twin("tensor_parallel", "print", "mismatch", ("full_tensor() collects",)),
+    Twin("pipeline", "loss", "deadlock", ("pipeline stages",)),
+    Twin("pipeline", "skip", "deadlock", ("pipeline stages",)),
+    Twin("checkpoint", "save", "mismatch", ("distributed checkpoint",)),
+    Twin("checkpoint", "async_save", "deadlock", ("distributed checkpoint",)),
+    Twin("zero", "consolidate", "mismatch", ("ZeRO collects",)),
+    Twin("compile", "last_batch", "mismatch", ("on shape", "torch.compile")),
+]
+
+
+@pytest.fixture
+def train(preloaded, start, tmp_path_factory):
+    def train(stack, mode, mistake=""):
+        needs, ranks, limit = STACKS[stack]
+        if not find_spec(needs):
+            pytest.skip(f"{needs} is not installed: pip install -e '.[stacks]'")
+        cache = tmp_path_factory.getbasetemp() / "inductor"
+        env = {"RANKCHECK": mode, "MISTAKE": mistake, "LOCAL_WORLD_SIZE": ranks, "TORCHINDUCTOR_CACHE_DIR": cache}
+        env |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": 1}
+        return start(PROGRAMS / f"train_{stack}.py", ranks, env=env).wait(limit)
+
+    return train
+
+
+def take_results(job):
+    paths = [job.folder / f"result-{rank}" for rank in job.pids]
+    results = [path.read_bytes() for path in paths]
+    for path in paths:
+        path.unlink()
+    return results
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_checked_results_are_bit_identical(train, stack):
+    checked = []
+    for mode in ("strict", "watch"):  # first, so that Inductor compiles with checking on
+        job = train(stack, mode)
+        job.assert_clean()
+        checked.append(take_results(job))
+    job = train(stack, "0")
+    assert set(job.codes) == {0} and "rankcheck: " not in job.output, job.output
+    unchecked = take_results(job)
+    assert all(unchecked) and checked == [unchecked, unchecked]
+
+
+@pytest.mark.parametrize("twin", TWINS, ids=lambda twin: f"{twin.stack}-{twin.mistake}")
+def test_a_mistake_is_traced_to_the_users_line(train, twin):
+    job = train(twin.stack, "strict", twin.mistake)
+    lines = enumerate(job.script.read_text().splitlines(), 1)
+    blamed = [f"{job.script.name}:{n} " for n, line in lines if twin.mistake in line.partition("# <- ")[2].split(", ")]
+    assert blamed
+    report = job.assert_fault(twin.kind, says=(*blamed, *twin.says))
+    assert "site-packages" not in report["text"] and "forkserver" not in report["text"]
