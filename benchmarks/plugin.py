@@ -1,10 +1,10 @@
 """The pytest plugin: the whole time of a marked test after the first, and the plugin's cost when unused."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -33,15 +33,20 @@ def test_nothing(number):
 """
 
 
+def processor_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def run_pytest(source: str, *options: str) -> tuple[float, list[float]]:
-    """Return the seconds that pytest took, and those of each test. No plugin loads unless it is named."""
+    """Return pytest's processor time, and each test's wall time. No plugin loads unless it is named."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text(source)
         environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-m", "pytest", "-q", "--junitxml=times.xml", *options]
-        began = time.perf_counter()
+        before = processor_seconds()
         subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
-        seconds = time.perf_counter() - began
+        seconds = processor_seconds() - before
         cases = ElementTree.parse(Path(folder, "times.xml")).iter("testcase")
         return seconds, [float(case.attrib["time"]) for case in cases]
 
@@ -57,4 +62,4 @@ def measure() -> list[Figure]:
         figures.append(Figure(f"a marked test after the first, {RANKS} ranks, {title}", later, "s", target))
     plain = PLAIN.format(count=PLAIN_TESTS)
     ratios = [run_pytest(plain, *plugin)[0] / run_pytest(plain)[0] for _ in range(ROUNDS)]
-    return [*figures, Figure(f"{PLAIN_TESTS} unmarked tests, with the plugin over without", ratios, "x", 1.05)]
+    return [*figures, Figure(f"{PLAIN_TESTS} unmarked tests, CPU with the plugin over without", ratios, "x", 1.05)]

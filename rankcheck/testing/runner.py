@@ -9,7 +9,7 @@ import pickle
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.005
 _AFTER_FAILURE_SECONDS = 0.5  # for other ranks to fail in their own way
 _MOST_TRACEBACKS = 3
 _MOST_REPORTS = 3
+_DESTROYED, _RETURNED = "called destroy_process_group()", "reached the end of the test"
 
 
 @dataclass
@@ -99,9 +100,7 @@ def _conclude(item: pytest.Function, end: _End) -> None:
     __tracebackhide__ = True
     desyncs = [report for report in end.reports if is_desync(report)]
     failed, stopped = end.with_outcome(FAILED), end.with_outcome(STOPPED)
-    parts = [report.text for report in desyncs[:_MOST_REPORTS]]
-    if any(report.departure == "destroyed" for report in desyncs):
-        parts.append("destroy_process_group() is called for a rank when it reaches the end of the test.")
+    parts = [_in_a_tests_terms(report).text for report in desyncs[:_MOST_REPORTS]]
     if desyncs and len(end.with_outcome(PASSED)) == len(end.results) and not end.deaths:
         parts.append("No rank let the error through. If it is meant, use rankcheck.testing.expect_desync().")
     parts += _word_tracebacks(failed)
@@ -119,6 +118,17 @@ def _conclude(item: pytest.Function, end: _End) -> None:
         _fail(item, texts or _word_tracebacks(stopped), _first_error(stopped))
     if end.unchecked:
         refuse(f"the test ran unchecked: {end.unchecked}")
+
+
+def _in_a_tests_terms(report: Report) -> Report:
+    """Reword a departure that was the plugin's own call of destroy_process_group, and no line of the user's."""
+    ours = [a for a in report.activities if a.action == _DESTROYED and not any(frame.user for frame in a.frames)]
+    if not ours:
+        return report
+    activities = tuple(
+        replace(a, action=_RETURNED, frames=(), through="") if a in ours else a for a in report.activities
+    )
+    return report.changed(headline=report.headline.replace(_DESTROYED, _RETURNED), activities=activities)
 
 
 def _word_tracebacks(results: dict[int, RankResult]) -> list[str]:
