@@ -24,6 +24,7 @@ class _Process(NamedTuple):
     parent: int
     group: int
     state: str
+    started: int = 0
 
 
 class Family:
@@ -43,6 +44,8 @@ class Family:
     def members(self) -> list[int]:
         table = list(_processes())
         self._roots -= self._reaped.intersection(process.pid for process in table)  # the number is a stranger's now
+        since = next((p.started for p in table if p.pid == os.getpid()), 0)  # no member is older than we are
+        table = [process for process in table if process.started >= since]
         found = {p.pid for p in table if p.pid in self._roots or p.group in self._roots or self._is_marked(p.pid)}
         while children := {p.pid for p in table if p.parent in found} - found:
             found |= children
@@ -92,9 +95,9 @@ def _processes() -> Iterator[_Process]:
             yield _Process(int(pid), int(parent), int(group), state)
         return
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError):
-            state, parent, group = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()[:3]
-            yield _Process(int(pid), int(parent), int(group), state)
+        with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as file:
+            state, parent, group, *rest = file.read(4096).rpartition(b")")[2].decode().split()
+            yield _Process(int(pid), int(parent), int(group), state, started=int(rest[16]))
 
 
 if __name__ == "__main__":

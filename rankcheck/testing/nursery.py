@@ -107,7 +107,7 @@ def _serve(connection: Connection, items: dict[int, pytest.Item]) -> NoReturn:
 def _preload(order: Order) -> None:
     """Import once what each rank would. If that fails, it fails again in the ranks, which report it."""
     sys.path[:] = order.path
-    for name in (ADAPTERS[order.wanted.backend], *order.modules):
+    for name in (ADAPTERS[order.wanted.backend], "encodings.idna", *order.modules):  # sockets use that codec
         if name not in sys.modules:
             with contextlib.suppress(Exception):
                 import_module(name)
