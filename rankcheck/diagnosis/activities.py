@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rankcheck._ranks import fold, list_ranks
+from rankcheck._ranks import fold, list_ranks, name_ranks
 from rankcheck.diagnosis.evidence import Evidence, Posted
 from rankcheck.diagnosis.frameworks import entry_point, recognize
 from rankcheck.diagnosis.records import AGREED, CREATE, CallRecord, Ending, GroupRecord
@@ -28,7 +28,7 @@ def word_group(group: GroupRecord) -> str:
     if group.name == DEFAULT_GROUP:
         return "default group"
     if group.name.isdigit() or not group.name:
-        return f"group {group.name} of ranks {list_ranks(group.members)}".replace("  ", " ")
+        return f"group {group.name} of {name_ranks(group.members)}".replace("  ", " ")
     return f'group "{group.name}"'
 
 
@@ -84,6 +84,10 @@ def describe_calls(evidence: Evidence, calls: Sequence[Posted], waiting: bool, p
         first, call = same[0], same[0].call
         action = prefix + (word_call(evidence, first) if waiting or prefix else word_op(call))
         plain = at_site(evidence, sorted({p.rank for p in same}), action, call.site, call.fingerprint)
+        stack = evidence.states[first.rank].stack if waiting and first.rank in evidence.states else ()
+        if not any(frame.user for frame in plain.frames) and any(frame.user for frame in stack):
+            # A library's thread made the call, so the user's only line is where the main thread stands.
+            plain = replace(plain, action=f"{action} on a background thread", frames=users_frames(stack), through="")
         group, waits_for = group_of(evidence, first).name, evidence.absent(first) if waiting else ()
         activities.append(replace(plain, group=group, sequence=call.sequence, waits_for=waits_for))
     return activities

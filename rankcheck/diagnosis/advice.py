@@ -9,7 +9,7 @@ from rankcheck.diagnosis.activities import DEFAULT_GROUP, group_of, word_group
 from rankcheck.diagnosis.alignment import Shift, follows_routine, sites_up_to
 from rankcheck.diagnosis.blocks import Parting, blocks_around, parting
 from rankcheck.diagnosis.evidence import KILLED, Evidence, Finding, Posted
-from rankcheck.diagnosis.frameworks import DDP_BUCKET, DDP_BUFFERS, DDP_PARAMETERS, recognize
+from rankcheck.diagnosis.frameworks import DDP_BUCKET, DDP_BUFFERS, DDP_PARAMETERS, DTENSOR, LIGHTNING_LOG, recognize
 from rankcheck.diagnosis.mismatches import skipped_creation
 from rankcheck.diagnosis.records import CREATE
 
@@ -23,6 +23,10 @@ UNEVEN_LOOP = (
 _BY_FRAMEWORK = {
     DDP_BUFFERS: "A DDP model communicates in forward(). To run it on some ranks only, call model.module instead.",
     DDP_PARAMETERS: "Build the same model, with the same frozen parameters, on every rank before wrapping it.",
+    LIGHTNING_LOG: (
+        "Call self.log(sync_dist=True) with the same names in the same order on every rank. To log on one rank, "
+        "pass rank_zero_only=True and leave sync_dist out."
+    ),
 }
 _BY_FIELD = {
     "dtype": "Give the tensor one dtype on every rank, with .to(dtype) if need be.",
@@ -76,13 +80,18 @@ def _for_mismatch(evidence: Evidence, finding: Finding) -> Iterator[str]:
     fields = [difference.field for difference in finding.differences]
     first = finding.calls[0].call
     sides = _sides(evidence, finding)
+    frameworks = {_framework(evidence, posted) for posted in sides}
     if fields == ["members"]:
         yield _for_member_lists(evidence, finding)
     if first.is_transfer:
         yield "Receive into a tensor with the size and dtype that is sent. If the size varies, send it first."
     if len({call.fingerprint.module for _, call in finding.calls} - {None}) > 1:
+        in_forward = [rank for rank, call in sides if _framework(evidence, Posted(rank, call)).endswith("forward")]
+        if in_forward and any(name.endswith("backward") for name in frameworks):
+            sites = {call.site for rank, call in sides if rank in in_forward}
+            ahead = name_ranks(rank for rank, call in finding.calls if call.site in sites)
+            yield f"It is likely that {ahead} skipped backward(). {SKIPPED_STEP}"
         yield _SKIPPED_MODULE
-    frameworks = {_framework(evidence, posted) for posted in sides}
     if len(sides) == 2 and DDP_BUFFERS not in frameworks:
         yield from _for_two_sites(evidence, finding, *sides)
     yield from (advice for name, advice in _BY_FRAMEWORK.items() if name in frameworks)
@@ -90,6 +99,8 @@ def _for_mismatch(evidence: Evidence, finding: Finding) -> Iterator[str]:
         yield f"The ranks took different paths to get here. {SAME_CALLS}"
     if "label" in fields:
         yield "The ranks are working on different things. Go through them in one order, such as sorted(), on all."
+    if "shape" in fields and DTENSOR in frameworks:
+        yield "A DTensor must have one global shape. Under tensor parallelism, give a group's ranks the same batch."
     if "shape" in fields and first.op in ("all_gather", "gather"):
         yield f"Pad to a common length first, or use {first.op}_object."
     if "shape" in fields and not frameworks - {""} and "splits" not in fields:

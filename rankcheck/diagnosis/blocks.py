@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rankcheck.report.parts import Frame
 
 _LARGEST_SOURCE = 1 << 19
-_PICKS_A_RANK = re.compile(r"(^|_)(rank\d*|process_index|main_process|master|global_zero)($|_)|is_main", re.IGNORECASE)
+_PICKS_A_RANK = re.compile(r"(^|_)(rank\d*|process_index|main_process|master|(global|process)_zero|is_main)($|_)", re.I)
 
 
 class Block(NamedTuple):

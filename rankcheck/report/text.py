@@ -66,6 +66,8 @@ def short_form(report: Content) -> str:
         aspects = "; ".join(f"{d.field}: {_values_in_a_sentence(d)}" for d in report.differences)
         lines.append("Detected mismatch between collectives on ranks.")
         lines.append(f"Collectives differ in the following aspects: {aspects}.")
+    if report.kind == "timeout":
+        lines.append("The call's timeout is up.")  # retry code looks for this word between spaces
     if report.cause:
         lines.append(f"Likely cause: {report.cause.text}.")
     for activity in report.activities[:3]:
