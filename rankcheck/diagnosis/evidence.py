@@ -47,6 +47,7 @@ class Evidence:
     def __post_init__(self) -> None:
         self._killed = {rank for state in self.states.values() for rank in state.lost} - self.states.keys()
         self._absent: dict[tuple[int, int], tuple[int, ...]] = {}
+        self._absent_peer: dict[tuple[int, int], tuple[int, ...]] = {}
 
     @cached_property
     def rounds(self) -> dict[tuple[int, int], dict[int, CallRecord]]:
@@ -100,7 +101,9 @@ class Evidence:
         """Return the ranks that are not known to have made their part of a call."""
         call = posted.call
         if call.is_transfer:
-            return self._absent_peers(posted)
+            if (turn := (posted.rank, call.serial)) not in self._absent_peer:
+                self._absent_peer[turn] = self._absent_peers(posted)
+            return self._absent_peer[turn]
         key = (call.channel, call.sequence)
         if key not in self._absent:
             heard = self.heard(*key)

@@ -9,6 +9,7 @@ from rankcheck.diagnosis.mismatches import find_mismatches
 
 FAULTS = ("mismatch", "missing", "deadlock", "timeout")
 WARNINGS = ("slow", "stalled", "doubtful_cycle", "opposite_order", "let_go")
+_SOON = 1.0
 
 
 def examine(evidence: Evidence) -> list[Finding]:
@@ -19,5 +20,8 @@ def examine(evidence: Evidence) -> list[Finding]:
     departures = list(find_departures(evidence))
     if any(not finding.patience for finding in departures):
         return departures
-    finders = (find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders)
-    return departures + [finding for find in finders for finding in find(evidence)]
+    deadlocks = list(find_deadlock(evidence))
+    if any(finding.kind in FAULTS and finding.patience < _SOON for finding in deadlocks):
+        return departures + deadlocks
+    finders = (find_long_waits, find_needless_holds, find_opposite_orders)
+    return departures + deadlocks + [finding for find in finders for finding in find(evidence)]

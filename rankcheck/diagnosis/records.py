@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Final
 
 from rankcheck._ranks import Spans, from_spans
@@ -87,11 +88,11 @@ class CallRecord:
     def fingerprint(self) -> CollectiveFingerPrint:
         return from_bytes(self.body)
 
-    @property
+    @cached_property
     def op(self) -> str:
         return self.fingerprint.op
 
-    @property
+    @cached_property
     def is_transfer(self) -> bool:
         return self.op in TRANSFERS
 

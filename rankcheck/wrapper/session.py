@@ -105,7 +105,7 @@ class Session:
         deadline = time.monotonic() + seconds
         with self.lock:
             while not self.closed and condition() and (left := deadline - time.monotonic()) > 0:
-                self.listen(min(left, TICK_SECONDS / 5))
+                self.listen(min(left, TICK_SECONDS))
 
     def deliver(self) -> None:
         """Give what is owed to peers a moment to leave, and take this rank off the list of running jobs."""
@@ -190,7 +190,7 @@ class Session:
             with self.guard():
                 with self.lock:
                     prompt = self.engine.is_needed_promptly() and self._poller is None
-                    self.listen(TICK_SECONDS / 5 if prompt else 0)
+                    self.listen(TICK_SECONDS if prompt else 0)
                     self.transport.tidy()
                     self.engine.tick()
                     if self._poller is None and self.engine.is_needed_promptly():

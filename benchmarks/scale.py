@@ -1,0 +1,109 @@
+"""The engine on 256 real processes and 4,096 simulated ranks. Traffic is counted, not timed."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from benchmarks.figures import Figure
+from rankcheck import DistStoreError, MismatchError
+from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
+from rankcheck.helper.transport import DOWN, SHARE, UP, WITNESS
+from rankcheck.helper.tree import WIDTH
+from rankcheck.settings import Settings
+from rankcheck.store import TCPStore
+from rankcheck.wrapper import ProcessGroupWrapper
+from rankcheck.wrapper.calls import Request
+from rankcheck.wrapper.leaving import leave
+from rankcheck.wrapper.startup import connect
+from tests.simulation import Simulation
+
+CALLS = 20
+_GATHERING = (SHARE, UP, DOWN, WITNESS)  # surveys also run here, since 256 ranks on few cores keep each other waiting
+
+
+def _rank(port: int, rank: int, size: int, folder: str) -> None:
+    os.dup2(os.open(Path(folder, "log"), os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    store = TCPStore("127.0.0.1", port)
+    before = store.requests
+    session = connect(store, rank, size, Settings("strict", folder, required=True), master="127.0.0.1")
+    requests, group, traffic = store.requests - before, ProcessGroupWrapper(None, session), [0, 0]
+    send, receive = session.transport.send, session.engine.on_message
+
+    def count(peers: Any, message: Any) -> None:
+        if message[0] in _GATHERING:
+            traffic[0] += len(peers)
+            traffic[1] += len(peers) * len(msgpack.packb(message))
+
+    def call(elements: int) -> None:
+        fingerprint = describe_call("all_reduce", Arguments(rank, size, [TensorMeta((elements,), "float32")]))
+        group.run(Request(fingerprint, rank), sys._getframe(), lambda: None)
+
+    call(4)
+    session.transport.send = lambda peers, message: (count(peers, message), send(peers, message))
+    session.engine.on_message = lambda peer, message: (count([peer], message), receive(peer, message))
+    for _ in range(CALLS):
+        call(4)
+    result = {"requests": requests, "sockets": len(session.transport._links), "suspects": None}
+    result |= {"messages": traffic[0] / CALLS, "bytes": traffic[1] / CALLS}
+    try:
+        call(4 + (rank == size - 7))
+    except MismatchError as error:
+        result["suspects"] = error.report.suspects
+    store.set(f"result/{rank}", json.dumps(result))
+    leave(session, "exited", None)
+
+
+def real(size: int) -> dict[str, float]:
+    """Return the busiest rank's counts. Then one rank is faulty, and every rank must name it."""
+    with tempfile.TemporaryDirectory() as folder, TCPStore("127.0.0.1", 0, is_master=True) as store:
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=_rank, args=(store.port, r, size, folder), daemon=True) for r in range(size)]
+        for process in ranks:
+            process.start()
+        try:
+            store.set_timeout(timedelta(seconds=90))
+            results = list(map(json.loads, store.multi_get([f"result/{rank}" for rank in range(size)])))
+        except DistStoreError as error:
+            raise RuntimeError(Path(folder, "log").read_text()[:4000]) from error
+        finally:
+            for process in ranks:
+                process.kill()
+            for process in ranks:
+                process.join()
+    if any(result.pop("suspects") != [size - 7] for result in results):
+        raise AssertionError("the faulty rank was not named everywhere")
+    return {name: max(result[name] for result in results) for name in results[0]}
+
+
+def simulated(size: int, mode: str) -> dict[str, float]:
+    step, faulty = (("collective", 0, "all_reduce", elements, None, None) for elements in (4, 5))
+    programs = [[step] * 3 + [("sleep", 1), faulty if rank == size - 7 else step] for rank in range(size)]
+    job = Simulation([range(size)], programs, mode).run(0.45)
+    transports = job.network.transports
+    counts = {
+        "messages": max(t.messages for t in transports) / 3,
+        "bytes": max(t.bytes for t in transports) / 3,
+        "peers": max(len(t.peers) for t in transports),
+    }
+    if job.run().report.suspects != (size - 7,) or set(job.endings.values()) != {"raised"}:
+        raise AssertionError("the faulty rank was not named everywhere")
+    return counts
+
+
+def measure() -> list[Figure]:
+    jobs = {f"{size} processes, strict": real(size) for size in (32, 256)}
+    jobs |= {f"{n} simulated, {mode}": simulated(n, mode) for mode in ("strict", "watch") for n in (256, 4096)}
+    words = {"requests": "store requests at start-up", "messages": "messages a call", "bytes": "bytes a call"}
+    bounds = {"messages": 3 * (WIDTH + 1), "sockets": 2 * (WIDTH + 1), "peers": WIDTH + 1}
+    return [
+        Figure(f"busiest of {job}: {words.get(name, name)}", [value], target=bounds.get(name))
+        for job, counts in jobs.items()
+        for name, value in counts.items()
+    ]
