@@ -203,6 +203,8 @@ def _for_deadlock(evidence: Evidence, finding: Finding) -> Iterator[str]:
         )
     if CREATE in ops:
         yield "Every rank must call new_group for every group, in the same order, and not under a condition."
+    if len({_framework(evidence, posted) for posted in cycle}) > 1:  # different work, so not a slip in group=
+        yield f"The ranks took different paths to get here. {SAME_CALLS}"
     if not any(call.is_transfer for _, call in cycle):
         yield "Make every rank use its groups in one order, and check that no call lacks its group= argument."
 
@@ -211,6 +213,7 @@ def _near_miss(evidence: Evidence, one: Posted, two: Posted) -> Iterator[str]:
     a, b = one.call, two.call
     groups = group_of(evidence, one), group_of(evidence, two)
     names = f"rank {one.rank} uses the {word_group(groups[0])} and rank {two.rank} the {word_group(groups[1])}"
+    alike = a.op == b.op and _framework(evidence, one) == _framework(evidence, two)
     if a.op == b.op == CREATE and groups[0].spans == groups[1].spans:
         yield (
             "These ranks make the same group under different names. With use_local_synchronization=True, torch "
@@ -222,5 +225,5 @@ def _near_miss(evidence: Evidence, one: Posted, two: Posted) -> Iterator[str]:
             yield f"Near miss: the send and the recv would match, but {names}."
         elif a.tag != b.tag:
             yield f"Near miss: the same pair, but rank {one.rank} uses tag {a.tag} and rank {two.rank} tag {b.tag}."
-    elif a.op == b.op and not a.is_transfer and a.group != b.group and one.rank in groups[1].members:
+    elif alike and not a.is_transfer and a.group != b.group and one.rank in groups[1].members:
         yield f"Near miss: both call {a.op}, but {names}. Check the group= argument, and the order of the calls."

@@ -133,3 +133,19 @@ def test_a_condition_that_picks_a_subgroup_s_members_is_not_blamed(run):
             dist.barrier(pair)  # <-
 
     assert run(program).assert_fault("missing", suspects=[1])["advice"] == [SAME_CALLS]
+
+
+def test_a_skipped_backward_under_fsdp_is_not_taken_for_a_skipped_module(run):
+    def program(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        model, mesh = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), init_device_mesh("cpu", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        for step in range(4):
+            loss = model(torch.ones(2, 4)).sum()
+            if (rank, step) != (1, 2):
+                loss.backward()  # <-
+
+    run(program).assert_fault("mismatch", says=["rank 1 skipped backward()"])
