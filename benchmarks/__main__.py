@@ -5,7 +5,7 @@ from importlib import import_module
 
 from benchmarks.figures import Figure
 
-NAMES = ("small_call", "training", "startup", "memory", "detection", "big_report", "scale", "local_groups", "plugin")
+NAMES = ("small_call", "training", "startup", "memory", "detection", "large_reports", "scale", "local_groups", "plugin")
 
 
 def plot(figures: list[Figure], path: str) -> None:
