@@ -10,6 +10,7 @@ from rankcheck.diagnosis.waitgraph import is_loose
 
 MONITORED_BARRIER = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
 _LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
+_CUT_OFF_PATIENCE = 20.0  # the far side may take half of this to let its own call go
 _CALLS_THAT_PROVE_PROGRESS = 200
 _STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the others may yet finish
 
@@ -47,7 +48,7 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
         # Let the backend try: it fails at once if the rank is really dead.
         if not all(posted.call.forwarded for posted in needy):
             yield Finding("release", key, needy)
-        key, patience = (key, evidence.states[rank].serial), _STUCK_PATIENCE
+        key, patience = (key, evidence.states[rank].serial), _CUT_OFF_PATIENCE
     yield Finding("missing", key, needy, _first_to_go(evidence, tuple(endings), call.group), patience)
 
 

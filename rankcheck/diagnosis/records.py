@@ -84,7 +84,7 @@ class CallRecord:
     heard: tuple[Heard, ...] = ()
     handling: Ending | None = None
 
-    @property
+    @cached_property
     def fingerprint(self) -> CollectiveFingerPrint:
         return from_bytes(self.body)
 

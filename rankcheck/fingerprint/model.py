@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -54,7 +53,13 @@ class CollectiveFingerPrint:
 
     def serialize(self) -> npt.NDArray[np.int64]:
         """Return one 1-D int64 array: magic, version, length, then (tag, length, words) for each field set."""
-        return np.array(self._words(), dtype=np.int64)
+        words = [MAGIC, VERSION, 0]
+        for tag, (name, codec, default) in _BY_TAG.items():
+            if (value := getattr(self, name)) != default:
+                payload = codec.write(value)
+                words += (tag, len(payload), *payload)
+        words[2] = len(words)
+        return np.array(words, dtype=np.int64)
 
     @classmethod
     def deserialize(cls, tensor: npt.ArrayLike) -> CollectiveFingerPrint:
@@ -78,23 +83,13 @@ class CollectiveFingerPrint:
                 values[name] = codec.read(iter(payload))
         return cls(**values)
 
-    def _words(self) -> list[int]:
-        words = [MAGIC, VERSION, 0]
-        for tag, (name, codec, default) in _BY_TAG.items():
-            if (value := getattr(self, name)) != default:
-                payload = codec.write(value)
-                words += (tag, len(payload), *payload)
-        words[2] = len(words)
-        return words
-
 
 _BY_TAG = {f.metadata["tag"]: (f.name, f.metadata["codec"], f.default) for f in fields(CollectiveFingerPrint)}
 
 
 def to_bytes(fingerprint: CollectiveFingerPrint) -> bytes:
     """Return the serialized tensor's memory, little-endian."""
-    words = fingerprint._words()
-    return struct.pack(f"<{len(words)}q", *words)
+    return fingerprint.serialize().astype("<i8", copy=False).tobytes()
 
 
 @lru_cache(maxsize=512)

@@ -227,9 +227,11 @@ class Engine:
         for group in self.ledger.groups.values():
             group.checked = False
         self._release_all(None)
-        self._transport.send(self._transport.connected(), (kinds.OFF, reason))
-        if not quietly:
-            self._host.say_once("off", f"the job goes on unchecked: {reason}")
+        try:
+            self._transport.send(self._transport.connected(), (kinds.OFF, reason))
+        finally:
+            if not quietly:
+                self._host.say_once("off", f"the job goes on unchecked: {reason}")
 
     def say_farewell(self, ending: Ending) -> None:
         self.ledger.ending = ending
