@@ -42,7 +42,7 @@ def explain(evidence: Evidence, finding: Finding) -> Report:
         "sequence": first.call.sequence,
         "cycle": finding.cycle,
         "job": evidence.job,
-        "id": f"{stable_hash(evidence.job, finding.kind, finding.key):016x}",
+        "id": f"{stable_hash(evidence.job, finding.kind, finding.key, finding.suspects):016x}",
     }
     if finding.kind in FAULTS:
         raised = _exceptions_behind(evidence, finding)

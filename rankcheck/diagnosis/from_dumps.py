@@ -66,7 +66,7 @@ def _from_an_earlier_job(dumps: Mapping[int, Dump]) -> set[int]:
 def _read_calls(
     rank: int, dump: Dump, groups: dict[str, GroupRecord]
 ) -> tuple[RankState, dict[int, tuple[Frame, ...]], list[int]]:
-    """Return a rank's state, its sites, and the serials of the calls that may have ended by failing."""
+    """Return a rank's state, its sites, and the serials of its Gloo collectives, whose marks are unsure."""
     numbers = {name: stable_hash(name, group.spans) for name, group in groups.items()}
     state = RankState(rank, groups={numbers[name]: group for name, group in groups.items()}, detailed=True)
     last_over = {(e.group, e.backend): index for index, e in enumerate(dump.entries) if e.retired or e.completed}
@@ -97,7 +97,7 @@ def _read_calls(
                 peer=members[entry.peer or 0] if transfer else None,
             )
         )
-        if over and not transfer and entry.backend == "gloo":
+        if not transfer and entry.backend == "gloo":
             doubtful.append(state.serial)
     state.history = tuple(history)
     return state, sites, doubtful
@@ -143,7 +143,7 @@ def _rewind_to_a_difference(states: dict[int, RankState]) -> bool:
 
 
 def _find_waits(states: dict[int, RankState], unsure: set[tuple[int, int]], whole: set[int]) -> None:
-    """Let each rank wait for its oldest unfinished call. Gloo marks one that timed out as over, too."""
+    """Let each rank wait for its oldest unfinished call. Gloo marks a call as over late, and also when it times out."""
     slowest: dict[int, int] = {}
 
     def made_by_all(state: RankState, call: CallRecord) -> bool:
@@ -153,11 +153,18 @@ def _find_waits(states: dict[int, RankState], unsure: set[tuple[int, int]], whol
             slowest[call.channel] = min(counts, default=call.sequence)
         return call.sequence <= slowest[call.channel]
 
-    for rank, state in states.items():
+    def is_unfinished(state: RankState, call: CallRecord) -> bool:
+        if (state.rank, call.serial) not in unsure:
+            return not call.completed
+        if not made_by_all(state, call):
+            return True
+        if call.completed or call is not state.history[-1]:
+            return False
+        return all(other.counts.get(call.channel, 0) <= call.sequence for other in states.values())
+
+    for state in states.values():
         unfinished = [
-            replace(call, status=OPEN, completed=False)
-            for call in state.history
-            if not call.completed or ((rank, call.serial) in unsure and not made_by_all(state, call))
+            replace(call, status=OPEN, completed=False) for call in state.history if is_unfinished(state, call)
         ]
         state.calls = tuple(unfinished)
         state.waits = tuple(Wait((call.serial,)) for call in unfinished[:1])

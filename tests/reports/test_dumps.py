@@ -87,6 +87,13 @@ def test_uses_the_rest_when_a_dump_is_cut_short(cli, late, tmp_path):
     assert "held up by rank 1 " in result.words and "There is none for rank 0" in result.words
 
 
+def test_a_call_that_gloo_had_yet_to_mark_as_over_is_no_wait(cli, late, tmp_path):
+    dump = json.loads((late / "json/1.json").read_text())
+    dump["entries"][-1]["retired"] = False
+    (tmp_path / "1.json").write_text(json.dumps(dump))
+    assert "held up by rank 1 " in cli("report", tmp_path, late / "json/2.json").words
+
+
 def test_leaves_out_a_dump_that_an_earlier_and_larger_job_left(cli, late, tmp_path):
     folder = shutil.copytree(late / "json", tmp_path / "dumps")
     earlier = json.loads((folder / "1.json").read_text())
