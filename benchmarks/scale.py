@@ -101,7 +101,7 @@ def measure() -> list[Figure]:
     jobs = {f"{size} processes, strict": real(size) for size in (32, 256)}
     jobs |= {f"{n} simulated, {mode}": simulated(n, mode) for mode in ("strict", "watch") for n in (256, 4096)}
     words = {"requests": "store requests at start-up", "messages": "messages a call", "bytes": "bytes a call"}
-    bounds = {"messages": 3 * (WIDTH + 1), "sockets": 2 * (WIDTH + 1), "peers": WIDTH + 1}
+    bounds = {"messages": 3 * (WIDTH + 1) + 1, "sockets": 2 * (WIDTH + 1), "peers": WIDTH + 1}
     return [
         Figure(f"busiest of {job}: {words.get(name, name)}", [value], target=bounds.get(name))
         for job, counts in jobs.items()

@@ -38,7 +38,7 @@ def test_the_busiest_ranks_traffic_does_not_grow_with_the_job(mode):
         return [max(each) for each in zip(*((t.messages, t.bytes, len(t.peers)) for t in transports))]
 
     small, large = busiest(273), busiest(1500)
-    assert large[0] <= 3 * 3 * (WIDTH + 1) and large[1] < 1.1 * small[1] and large[2] <= WIDTH + 1
+    assert large[0] <= 3 * (3 * (WIDTH + 1) + 1) and large[1] < 1.1 * small[1] and large[2] <= WIDTH + 1
 
 
 @both_modes

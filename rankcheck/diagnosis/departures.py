@@ -18,7 +18,11 @@ _STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the
 def find_departures(evidence: Evidence) -> Iterator[Finding]:
     yield from _alive_after_all(evidence)
     for key, known in evidence.rounds.items():
-        needy = tuple(Posted(rank, call) for rank, call in known.items() if _needs_every_member(call))
+        needy = tuple(
+            Posted(rank, call)
+            for rank, call in known.items()
+            if _needs_every_member(call) and (call.forwarded or not evidence.states[rank].ending)
+        )
         if needy:
             yield from _never_came(evidence, key, needy, 0.0)
     for rank, wait, calls in evidence.waits:

@@ -121,9 +121,14 @@ class Evidence:
         if call.status == AGREED or call.offered or call.heard:
             return ()
         peers = [call.peer] if call.peer is not None else [p for p in self.members(posted) if p != rank]
-        for peer in peers:
-            for other in self.states[peer].calls if peer in self.states and not self.states[peer].ending else ():
-                opposite = other.is_transfer and other.op != call.op and other.peer in (rank, None)
-                if opposite and other.status != AGREED and (other.channel, other.tag) == (call.channel, call.tag):
-                    return ()
-        return tuple(peers)
+        other = "recv" if call.op == "send" else "send"
+        posts = ((peer, other, call.channel, call.tag, to) for peer in peers for to in (rank, None))
+        return tuple(peers) if self._open_transfers.isdisjoint(posts) else ()
+
+    @cached_property
+    def _open_transfers(self) -> set[tuple[int, str, int, int, int | None]]:
+        return {
+            (rank, call.op, call.channel, call.tag, call.peer)
+            for rank, call in self.calls()
+            if call.is_transfer and call.status != AGREED and not self.states[rank].ending
+        }

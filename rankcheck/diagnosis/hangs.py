@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rankcheck.diagnosis.departures import MONITORED_BARRIER
 from rankcheck.diagnosis.evidence import Evidence, Finding, Posted
-from rankcheck.diagnosis.records import BLOCKING, CREATE, OPEN, CallRecord, Wait
+from rankcheck.diagnosis.records import ASYNC, BLOCKING, CREATE, OPEN, CallRecord, Wait
 from rankcheck.diagnosis.waitgraph import Edge, WaitGraph, is_loose, is_queued_on_device
 from rankcheck.fingerprint import Difference, Value
 
@@ -83,10 +83,12 @@ def _by_call(evidence: Evidence) -> dict[object, list[tuple[Posted, Wait]]]:
 
 
 def _is_overdue(call: CallRecord, wait: Wait) -> bool:
-    if call.timeout is None or call.op == MONITORED_BARRIER:
+    if call.timeout is None or call.op == MONITORED_BARRIER or wait.brief:
         return False
     if wait.failed:  # the backend's clock started with the call
         return call.age >= call.timeout
+    if call.manner == ASYNC and not call.on_device and not call.is_transfer:
+        return False  # only the backend knows when its turn came, and will say when its time is up
     return wait.age >= call.timeout * (_DEVICE_HEAD_START if call.on_device else 1)
 
 
@@ -125,7 +127,11 @@ def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
 def find_needless_holds(evidence: Evidence) -> Iterator[Finding]:
     """Yield the calls that would get further unchecked, and signs that the helper's messages are lost."""
     strict = evidence.settings.mode != "watch"
-    transfers = ((posted.rank, posted.call.serial, posted) for posted in evidence.calls() if posted.call.is_transfer)
+    transfers = (
+        (posted.rank, posted.call.serial, posted)
+        for posted in evidence.calls()
+        if posted.call.is_transfer and (posted.call.completed or not posted.call.forwarded)
+    )
     units = itertools.chain(
         ((key, [Posted(*item) for item in known.items()]) for key, known in evidence.rounds.items()),
         (((rank, serial), [posted]) for rank, serial, posted in transfers),

@@ -81,6 +81,7 @@ class CallRecord:
     peer: int | None = None  # of a send or receive; None is any source
     tag: int = 0
     offered: bool = False  # a receive for which a send is at hand
+    has_future: bool = False  # a callback may make further calls when it ends
     heard: tuple[Heard, ...] = ()
     handling: Ending | None = None
 

@@ -50,6 +50,9 @@ class WaitGraph:
                 if certain and (wait.brief or wait.failed or let_go_soon):
                     free.add(rank)
                 self._add(Posted(rank, call), wait, free if certain else set())
+        for posted in evidence.calls() if certain else ():
+            if posted.call.has_future and posted.rank in self.edges:  # its callback is like one more thread
+                self._add(posted, Wait((posted.call.serial,), posted.call.age), free)
         if not certain:  # the host has gone on, but may stick on the device at any moment
             for posted in evidence.calls():
                 if is_queued_on_device(posted.call):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from rankcheck._ranks import to_spans
 from rankcheck.diagnosis.records import BLOCKING, CREATE, DISPUTED, OPEN, STREAM, TRANSFERS, Ending, Heard
@@ -98,11 +99,14 @@ class Call:
     forwarded = False
     completed = False
     offered = False
+    made_early = False  # by a later call of its thread, which a signal handler made
     peer: int | None = None
     counterpart: Heard | None = None  # of a send or receive that is disputed
     handling: Ending | None = None
     stopped_by: Report | None = None
     detail: bytes | None = None
+    own_timeout: float | None = None
+    has_future = False  # so a callback may make further calls when it ends
 
     def __init__(
         self, serial: int, group: Group, channel: Channel, request: Request, site: Site, thread: int, time: float
@@ -119,7 +123,7 @@ class Call:
 
     @property
     def timeout(self) -> float | None:
-        return self.request.timeout or self.group.timeout()
+        return self.own_timeout or self.request.timeout or self.group.timeout()
 
     @property
     def must_be_matched(self) -> bool:
@@ -140,3 +144,6 @@ class Caller:
     since: float = 0.0
     brief: bool = False
     failed: bool = False
+    # The call that it is held in, or was when a signal came, with the means to make it.
+    pending: tuple[Call, Callable[..., Any], tuple[Any, ...]] | None = None
+    keeps: object = None  # the handle of a call that a signal made it leave behind

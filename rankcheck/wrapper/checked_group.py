@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from rankcheck.diagnosis.departures import MONITORED_BARRIER
-from rankcheck.diagnosis.records import AGREED, ASYNC, BLOCKING, CLOSED, CREATE, DISPUTED, Ending
+from rankcheck.diagnosis.records import AGREED, ASYNC, BLOCKING, CREATE, DISPUTED, Ending
 from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.helper.meeting import stable_hash
 from rankcheck.wrapper import labels
@@ -47,7 +47,7 @@ class CheckedGroup:
         self, request: Request, frame: FrameType | None, forward: Callable[..., _Result], *arguments: Any
     ) -> tuple[_Result, Call | None]:
         """Check a call made from `frame`, then forward it. The `Call` is None if it went unchecked."""
-        call = self._check(request, frame) if self.group.checked else None
+        call = self._check(request, frame, forward, arguments) if self.group.checked else None
         if call is None:
             self.session.refuse_if_required()
             return forward(*arguments), None
@@ -56,7 +56,7 @@ class CheckedGroup:
             if request.op == MONITORED_BARRIER:  # it blocks inside `forward`
                 self._give_way(call)
                 caller.brief = (request.timeout or 0) < _BRIEF_SECONDS
-            result = forward(*arguments)
+            result: Any = caller.keeps if call.made_early else forward(*arguments)
         except Exception as error:
             self._backend_failed(call, caller, error, waiting=request.op in (CREATE, MONITORED_BARRIER))
             raise
@@ -73,6 +73,8 @@ class CheckedGroup:
         caller = self._callers.get(get_ident()) or self._new_caller()
         if call.request.manner != BLOCKING:
             caller.since = ledger.clock()
+            if call.request.is_transfer:  # for these it replaces the group's timeout
+                call.own_timeout = seconds
             caller.brief = seconds is not None and seconds < _BRIEF_SECONDS
             if ledger.journal:
                 with self.session.lock:
@@ -124,8 +126,13 @@ class CheckedGroup:
         with self.session.guard(), self.session.lock:
             self._engine.remove_group(self.group, describe_ending(how, error))
 
-    def _check(self, request: Request, frame: FrameType | None) -> Call | None:
-        session, engine, thread, call = self.session, self._engine, get_ident(), None
+    def _check(
+        self, request: Request, frame: FrameType | None, forward: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> Call | None:
+        session, engine, call = self.session, self._engine, None
+        caller = self._callers.get(get_ident()) or self._new_caller()
+        if caller.pending:
+            self._catch_up(caller, *caller.pending)
         try:
             site = session.sites.at(frame)
             names = None
@@ -136,32 +143,39 @@ class CheckedGroup:
             with session.lock:
                 if not self.group.checked:
                     return None
-                caller = self._callers.get(thread) or self._new_caller()
                 call = engine.post(self.group, request, site, caller, names, handling)
+                caller.pending = call, forward, arguments
                 # Even a call that is not held looks at what has come, so that it can be stopped in time.
                 if call.status != AGREED and (self._strict or request.is_new):
                     request.is_new = False
                     session.listen(TICK_SECONDS if call.hold_until > call.time else 0)
                 while engine.holds(call):
                     session.listen(TICK_SECONDS if call.status != AGREED else 0.001)
+                caller.pending = None
                 if not call.stopped_by:
                     return call
-                self._abandon(call)
+                caller.waits_for = None
         except BaseException as failure:
+            caller.waits_for = None
             if call:
-                self._abandon(call)
+                self._give_way(call)
             if not isinstance(failure, Exception):
                 raise
             session.survive(failure)
+            caller.pending = None
             return None
         raise session.desync_error(call.stopped_by)
 
-    def _abandon(self, call: Call) -> None:
-        with self.session.lock:
-            self._callers[call.thread].waits_for = None
-            self._engine.withdraw(call)
-            if call.serial in self._engine.ledger.open:
-                self._engine.ledger.close(call, CLOSED)
+    def _catch_up(self, caller: Caller, call: Call, forward: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """Make the call whose hold a signal interrupted. Unchecked, it would have come before the handler ran."""
+        caller.pending, caller.waits_for = None, call
+        try:
+            self.session.wait_while(lambda: self._engine.holds(call))
+            if not call.stopped_by and call.request.op not in (CREATE, MONITORED_BARRIER) and not call.group.ending:
+                caller.keeps, call.made_early = forward(*arguments), True
+        finally:
+            caller.waits_for = None
+            self._give_way(call)
 
     def _new_caller(self) -> Caller:
         with self.session.lock:
@@ -209,7 +223,7 @@ class CheckedGroup:
                     seconds = _VERDICT_SECONDS if call.status == DISPUTED else _BACKEND_ERROR_SECONDS * (1 + suspicious)
                     if call.request.op != MONITORED_BARRIER or call.status == DISPUTED:
                         session.wait_while(lambda: not call.stopped_by and not engine.off, seconds)
-                if call.request.is_transfer and not call.stopped_by and not caller.brief:
+                if call.request.is_transfer and not (call.stopped_by or caller.brief or call.peer in departed):
                     # The backend has refused it, so our pairing of later sends and receives would be off.
                     engine.stand_down(f"the backend refused a {call.request.op} on rank {session.rank}")
         except Exception as failure:

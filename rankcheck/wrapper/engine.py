@@ -190,9 +190,13 @@ class Engine:
         if self.collectives.dropped and not self._said_dropped:
             self._said_dropped = True
             self._host.say_once("dropping", f"rank {self.ledger.rank} is too far ahead, so some calls are not compared")
-        if self.verdicts.latest and self.verdicts.must_terminate(now):
-            self.say_farewell(Ending("exited", ours=True))
-            self._host.terminate()
+        if self.transfers.is_overrun():
+            self.stand_down(f"rank {self.ledger.rank} has thousands of receives behind one from any source")
+        if self.verdicts.latest:
+            self.verdicts.wake_the_stuck(now)
+            if self.verdicts.must_terminate(now):
+                self.say_farewell(Ending("exited", ours=True))
+                self._host.terminate()
 
     def is_needed_promptly(self) -> bool:
         """Say whether a peer may be waiting on this rank's reply while no caller here is listening."""

@@ -47,9 +47,21 @@ def survey_threads(ledger: Ledger) -> tuple[list[Wait], list[str]]:
             continue
         if caller and (wait := _wait_in_cpp(ledger, ident, top)):
             waits.append(wait)
-        elif caller or (thread and not thread.daemon) or any(map(is_users, walk(top))):
+        elif (
+            caller
+            or (thread and not thread.daemon)
+            or isinstance(thread, threading.Timer)
+            or _runs_the_program(ledger, top)
+        ):
             free.append(name)
     return waits, free
+
+
+def _runs_the_program(ledger: Ledger, top: FrameType) -> bool:
+    """The program may be an installed package, which only its call sites show."""
+    recent = ledger.history[-1].site.frames if ledger.history else ()
+    packages = {frame.module.partition(".")[0] for frame in recent if frame.user}
+    return any(is_users(frame) or module_of(frame).partition(".")[0] in packages for frame in walk(top))
 
 
 def _waits_for_a_stuck_thread(top: FrameType, stuck: dict[int, FrameType | None]) -> bool:

@@ -69,7 +69,7 @@ def _take_leave(session: Session, ending: Ending) -> None:
         return engine.verdicts.latest is earlier and not engine.off
 
     def unsettled() -> bool:
-        return any(call.completed or call.must_be_matched for call in ledger.open.values())
+        return any(call.completed or (call.forwarded and call.must_be_matched) for call in ledger.open.values())
 
     def anyone_is_left() -> bool:
         return any(peer not in ledger.farewells for peer in session.transport.connected())

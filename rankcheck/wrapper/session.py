@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
-import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import TypeVar
 
 from rankcheck.diagnosis.traces import FORMAT, Header
@@ -22,6 +21,7 @@ from rankcheck.helper.transport import FAREWELL, GUEST, STATUS, Message
 from rankcheck.report import Report
 from rankcheck.settings import Settings
 from rankcheck.wrapper.engine import Engine
+from rankcheck.wrapper.frames import module_of
 from rankcheck.wrapper.introspect import OWN_THREAD
 from rankcheck.wrapper.process_host import Library, ProcessHost
 from rankcheck.wrapper.registry import Listing, answer_status
@@ -75,12 +75,15 @@ class Session:
         the exchange. Further threads wait for that one.
         """
         if self._poller is None:
+            self._poller = threading.get_ident()
             try:
-                self._poller = threading.get_ident()
-                self.lock.release()
-                events = self.transport.wait(seconds)
+                # As Condition.wait does: let go of every level, and take them back whatever signal comes.
+                levels = self.lock._release_save()  # type: ignore[attr-defined]
+                try:
+                    events = self.transport.wait(seconds)
+                finally:
+                    self.lock._acquire_restore(levels)  # type: ignore[attr-defined]
             finally:
-                self.lock.acquire()
                 self._poller = None
             try:
                 self.transport.serve(events)
@@ -126,6 +129,13 @@ class Session:
             if self.listing:
                 self.listing.remove()
             self.transport.close()
+            held = [call for call in self.engine.ledger.awaited() if call.thread != threading.get_ident()]
+        # A daemon thread that woke in the check while Python shuts down would abort the process.
+        if held := [call for call in held if not call.forwarded]:
+            deadline = time.monotonic() + 2.0
+            while not all(call.forwarded or call.stopped_by for call in held) and time.monotonic() < deadline:
+                time.sleep(TICK_SECONDS)
+            time.sleep(2 * TICK_SECONDS)
 
     def error(self, kind: type[_Error], message: str) -> _Error:
         return also(kind, self.library.error)(message)
@@ -201,8 +211,9 @@ class Session:
 
 
 def _came_from_a_signal_handler(error: Exception) -> bool:
-    handlers: list[object] = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = [handler.func if isinstance(handler, functools.partial) else handler for handler in handlers]
-    functions += [type(function).__call__ for function in functions if callable(function)]
-    codes = {getattr(function, "__code__", None) for function in functions}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    """Recognise a handler by its argument: the frame that it interrupted."""
+    for interrupted, frame in pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        values = [v for value in frame.f_locals.values() for v in (value if type(value) is tuple else (value,))]
+        if not module_of(frame).startswith("rankcheck.") and any(value is interrupted for value in values):
+            return True
+    return False

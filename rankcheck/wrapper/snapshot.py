@@ -48,6 +48,7 @@ def record_call(call: Call, now: float, heard: Iterable[Heard] = ()) -> CallReco
         peer=call.peer,
         tag=request.tag,
         offered=call.offered,
+        has_future=call.has_future,
         heard=(call.counterpart,) if call.counterpart else tuple(heard),
         handling=call.handling,
     )

@@ -19,6 +19,7 @@ from rankcheck.wrapper.calls import Call
 from rankcheck.wrapper.ledger import Ledger
 
 _OVERTAKE_SECONDS = 0.3  # the send that a forwarded receive really took may be announced this much later
+_MOST_QUEUED = 2048
 _Key = tuple[int, int, bool]  # channel, tag, and whether this rank is the sender
 _Item = TypeVar("_Item")
 
@@ -83,6 +84,9 @@ class Transfers:
 
     def others_are_waiting(self) -> bool:
         return bool(self._theirs)
+
+    def is_overrun(self) -> bool:
+        return any(len(queue) > _MOST_QUEUED for queue in self.behind_any_source.values())
 
     def tidy(self) -> None:
         for key in list(self.behind_any_source):

@@ -82,7 +82,14 @@ class Verdicts:
         for call in {*ledger.open.values(), *ledger.awaited()}:
             named = call.serial in serials or (call.channel.id, call.sequence) == verdict.round
             if (named or verdict.ends_job or call.group.id in verdict.groups) and not call.stopped_by:
-                self._stop(call, report, verdict.recoverable)
+                self._stop(call, report, verdict)
+
+    def wake_the_stuck(self, now: float) -> None:
+        """Give up on a group after all, if the backend has not failed a send to a rank that left."""
+        for call in self._ledger.awaited():
+            if call.stopped_by and not call.group.broken_by and now - self._stopped_at > _STUCK_SECONDS / 2:
+                call.group.broken_by = call.stopped_by
+                self._interrupt(call.group)
 
     def must_terminate(self, now: float) -> bool:
         """Say whether this rank can be ended only by force: it is stuck, or is not coming back to raise."""
@@ -100,7 +107,7 @@ class Verdicts:
     def could_not_interrupt(self) -> None:
         self._may_be_stuck_unseen = True
 
-    def _stop(self, call: Call, report: Report, recoverable: bool) -> None:
+    def _stop(self, call: Call, report: Report, verdict: Verdict) -> None:
         call.stopped_by = report
         self._stopped_at = self._ledger.clock()
         if call.serial in self._ledger.open:
@@ -108,10 +115,14 @@ class Verdicts:
         if not call.forwarded:
             return
         self.owed = report
-        if recoverable:  # it was let go after the ranks were asked
+        if verdict.recoverable:  # it was let go after the ranks were asked
             call.group.broken_by = report
-        if not call.completed and call.group not in self.to_interrupt:
-            self.to_interrupt.append(call.group)
+        if call.group.broken_by and not call.completed:
+            self._interrupt(call.group)
+
+    def _interrupt(self, group: Group) -> None:
+        if group not in self.to_interrupt:
+            self.to_interrupt.append(group)
 
     def _publish(self, verdict: Verdict) -> Report:
         if known := self._published.get(verdict.report.id):

@@ -43,6 +43,7 @@ def install(adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], o
         if "process_group" in operator.arguments:
             internals.register_kernel(operator.name, _kernel(Op(operator), operator.redispatch, adopt, unwrap))
     _patch_wait()
+    internals.patch_method(dist.Work, "get_future", _note_future)
     internals.on_time_estimate(lambda _: _estimating.add(get_ident()), lambda _: _estimating.discard(get_ident()))
     internals.on_batch(_set_batch, lambda group, device: _set_batch(group, None))
 
@@ -143,6 +144,11 @@ def _patch_wait() -> None:
         return result
 
     dist.Work.wait = wait
+
+
+def _note_future(work: Any) -> None:
+    if tracked := _handles.get(id(work)):
+        tracked[1][1].has_future = True
 
 
 def _source(work: Any, group: TorchGroup) -> int | None:

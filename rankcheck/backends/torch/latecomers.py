@@ -24,6 +24,7 @@ from rankcheck.wrapper.introspect import OWN_THREAD, stack_of
 from rankcheck.wrapper.process_host import note_fault
 
 WORLD = "world"
+_USUAL_SKEW_SECONDS = 5.0  # a client that comes before its store backs off for seconds
 _Result = TypeVar("_Result")
 
 
@@ -59,7 +60,8 @@ def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step
             if client.add(f"{meeting.name}/warned", 1) == 1 and (report := describe(client, "warning")):
                 files.show(report)
 
-    timer = threading.Timer(min(settings.warn_after, threading.TIMEOUT_MAX), warn)
+    patience = max(settings.warn_after, min(_USUAL_SKEW_SECONDS, timeout / 2))
+    timer = threading.Timer(min(patience, threading.TIMEOUT_MAX), warn)
     timer.name, timer.daemon = OWN_THREAD, True
     if settings.warn_after < math.inf:
         timer.start()
