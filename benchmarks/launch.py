@@ -15,6 +15,7 @@ from typing import Any
 CHECKERS = {
     "unchecked": {},
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
+    "hook alone": {"RANKCHECK": "strict", "BENCHMARK_HOOK_ALONE": "1"},
     "strict": {"RANKCHECK": "strict", "RANKCHECK_REQUIRED": "1"},
     "watch": {"RANKCHECK": "watch", "RANKCHECK_REQUIRED": "1"},
 }

@@ -25,6 +25,7 @@ _MOST_STRANGERS = 64
 _STRANGER_SECONDS = 30.0
 _REDIAL_SECONDS = 1.0
 _DIAL_MILLISECONDS = 5  # long enough for a data centre, so the first message leaves with its call
+_SPIN_SECONDS = 0.0003
 _READ, _READ_OR_WRITE = select.POLLIN, select.POLLIN | select.POLLOUT
 
 Events = list[tuple[int, int]]
@@ -45,6 +46,7 @@ class TcpTransport:
         self.receiver = receiver
         self.endpoints: dict[int, Endpoint] = {}
         self.gone: set[int] = set()
+        self.has_spare_cores = False
         self._most_unsent_bytes = most_unsent_bytes
         self._token = os.urandom(16)
         self._pack = msgpack.Packer().pack
@@ -101,8 +103,14 @@ class TcpTransport:
     def has_unsent(self) -> bool:
         return any(link.unsent and link.writable for link in self._routes.values())
 
-    def wait(self, seconds: float) -> Events:
+    def wait(self, seconds: float, imminent: bool = False) -> Events:
         """Wait until a socket is ready. Pass the result to `serve`."""
+        if imminent and self.has_spare_cores:  # going to sleep and waking takes longer than a peer's answer
+            until = time.monotonic() + _SPIN_SECONDS
+            while time.monotonic() < until:
+                if events := self._poller.poll(0):
+                    return events
+                os.sched_yield()
         return self._poller.poll(seconds * 1000)
 
     def everything(self) -> Events:

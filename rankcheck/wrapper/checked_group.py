@@ -148,7 +148,8 @@ class CheckedGroup:
                 # Even a call that is not held looks at what has come, so that it can be stopped in time.
                 if call.status != AGREED and (self._strict or request.is_new):
                     request.is_new = False
-                    session.listen(TICK_SECONDS if call.hold_until > call.time else 0)
+                    held = call.hold_until > call.time
+                    session.listen(TICK_SECONDS * held, imminent=held)
                 while engine.holds(call):
                     session.listen(TICK_SECONDS if call.status != AGREED else 0.001)
                 caller.pending = None

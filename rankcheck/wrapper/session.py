@@ -68,7 +68,7 @@ class Session:
         job = self.engine.roster.job
         return Header(FORMAT, job, rank, self.world_size, *where, self.settings.mode, ignore, self._started)
 
-    def listen(self, seconds: float = TICK_SECONDS) -> None:
+    def listen(self, seconds: float, imminent: bool = False) -> None:
         """Handle what peers have sent, waiting up to `seconds` for something. Hold `lock` to call this.
 
         Whoever needs an answer reads the sockets itself, since a hand-off between threads costs more than
@@ -80,7 +80,7 @@ class Session:
                 # As Condition.wait does: let go of every level, and take them back whatever signal comes.
                 levels = self.lock._release_save()  # type: ignore[attr-defined]
                 try:
-                    events = self.transport.wait(seconds)
+                    events = self.transport.wait(seconds, imminent)
                 finally:
                     self.lock._acquire_restore(levels)  # type: ignore[attr-defined]
             finally:

@@ -108,6 +108,8 @@ class Arrival:
             if decision.one_host and whole:
                 transport.keep_to_loopback()
             transport.endpoints.update({card.rank: card.endpoint for card in decision.cards if card.endpoint})
+            on_this_host = [card.host for card in decision.cards].count(socket.gethostname())
+            transport.has_spare_cores = on_this_host <= (os.cpu_count() or 1)
             session.engine.roster.add(decision.cards, decision.id, whole)
             hello = session.engine.greet(decision.id, self._members)
         deadline = time.monotonic() + min(_HELLO_SECONDS + len(self._members) / 100, 0.8 * self._budget)
