@@ -9,7 +9,7 @@ demo: $(VENV)/.installed  ## A real DDP job with a planted bug. It fails on purp
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 3
 
 test-all: $(VENV)/.stacks  ## Adds real training stacks, PyTorch's own tests, networks and killed ranks.
 	$(BIN)/pytest -q -m "not gpu"

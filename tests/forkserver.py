@@ -10,6 +10,7 @@ import runpy
 import signal
 import sys
 
+import torch._dynamo  # DDP loads it, which takes seconds
 import torch.distributed
 import torch.nn  # noqa: F401
 

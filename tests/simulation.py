@@ -139,7 +139,12 @@ class Simulation:
                         continue
             if not call.stopped_by:
                 caller.waits_for = call
-                yield from self._until(lambda call=call, done=is_done: call.stopped_by or done())
+                while not (call.stopped_by or is_done()):
+                    if is_done.has_failed() and not caller.failed:  # Gloo's connection to that rank has closed
+                        caller.failed = True
+                        engine.ledger.alarm(call)
+                    yield False
+                yield True
                 caller.waits_for, call.completed = None, not call.stopped_by
             if call.stopped_by:
                 engine.verdicts.owed, how = None, "raised"
@@ -188,4 +193,5 @@ class Simulation:
                 lacking.pop()
             return not lacking
 
+        is_done.has_failed = lambda: bool(self.endings) and any(r in self.endings and issued[r] < turn for r in lacking)
         return is_done

@@ -83,6 +83,11 @@ def test_random_programs(first):
     assert set(kinds) == {"completes", "mismatch", "missing", "deadlock"}
 
 
+def test_senders_of_a_gather_may_leave_with_their_relay():
+    assert check([1704]) == {"completes": 1}
+
+
 @pytest.mark.slow
-def test_ten_thousand_random_programs():
-    print(check(range(10_000)))
+@pytest.mark.parametrize("first", range(0, 10_000, 1000))
+def test_ten_thousand_random_programs(first):
+    print(check(range(first, first + 1000)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rankcheck.diagnosis.evidence import KILLED, Evidence, Finding, Posted
+from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence, Finding, Posted
 from rankcheck.diagnosis.records import AGREED, BLOCKING, CREATE, OPEN, CallRecord, Wait
 from rankcheck.diagnosis.waitgraph import is_loose
 
@@ -48,12 +48,15 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
         yield Finding("unwrapped", call.group, needy)
         return
     failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
+    if not failed and is_loose(call) and all(ending is VANISHED for ending in endings.values()):
+        yield Finding("release", key, needy)  # they may have done their part and left; the backend knows
+        return
     if not failed and not call.on_device and all(_may_be_cut_off(evidence, peer, rank) for peer in endings):
         # Let the backend try: it fails at once if the rank is really dead.
         if not all(posted.call.forwarded for posted in needy):
             yield Finding("release", key, needy)
         key, patience = (key, evidence.states[rank].serial), _CUT_OFF_PATIENCE
-    yield Finding("missing", key, needy, _first_to_go(evidence, tuple(endings), call.group), patience)
+    yield _blame(evidence, key, needy, tuple(endings), patience)
 
 
 def _may_be_cut_off(evidence: Evidence, rank: int, seen_from: int) -> bool:
@@ -74,14 +77,26 @@ def _alive_after_all(evidence: Evidence) -> Iterator[Finding]:
                 return
 
 
-def _first_to_go(evidence: Evidence, ranks: tuple[int, ...], group: int) -> tuple[int, ...]:
-    """Leave out the ranks that only followed, because a report or the backend's error ended them."""
+def _blame(
+    evidence: Evidence, key: object, calls: tuple[Posted, ...], ranks: tuple[int, ...], patience: float
+) -> Finding:
+    """Of the ranks that have left, pass over those that only followed, ended by a report or a failed connection."""
+    group = calls[0].call.group
+    endings = {rank: ending for rank in sorted(ranks) if (ending := evidence.ending(rank, group))}
+    first = tuple(rank for rank, ending in endings.items() if not (ending.ours or ending.from_backend))
+    if not first and not any(ending.ours for ending in endings.values()):
+        first = tuple(rank for rank in evidence.cards if evidence.ending(rank, group) is KILLED)
+        if not first and not evidence.offline and (silent := tuple(filter(evidence.is_silent, evidence.cards))):
+            return Finding("timeout", key, calls, silent, patience)
+    return Finding("missing", key, calls, first or tuple(endings), patience)
 
-    def followed(rank: int) -> bool:
-        ending, state = evidence.ending(rank, group), evidence.states.get(rank)
-        return bool(ending and ending.ours) or bool(state and any(wait.failed for wait in state.waits))
 
-    return tuple(sorted([rank for rank in ranks if not followed(rank)] or ranks))
+def partners(evidence: Evidence, posted: Posted) -> tuple[int, ...]:
+    """Return the ranks that a call depends on. A new group also needs rank 0, which as a rule hosts the store."""
+    if posted.call.peer is not None:
+        return (posted.call.peer,)
+    members = evidence.members(posted)
+    return (0, *members) if posted.call.op == CREATE and 0 not in members else members
 
 
 def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
@@ -96,13 +111,13 @@ def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
         failed = any(wait.failed for _, wait in waiting)
         if not failed and evidence.absent(first):
             continue
-        peers = [first.call.peer] if first.call.peer is not None else evidence.members(first)
+        peers = partners(evidence, first)
         waiters = {posted.rank for posted, _ in waiting}
-        dead = tuple(rank for rank in peers if rank not in waiters and _died_in(evidence, rank, first.call, failed))
-        if dead:
-            calls_ = tuple(posted for posted, _ in waiting)
-            suspects = _first_to_go(evidence, dead, first.call.group)
-            yield Finding("missing", key, calls_, suspects, 0.0 if failed else _STUCK_PATIENCE)
+        dead = tuple({rank for rank in peers if rank not in waiters and _died_in(evidence, rank, first.call, failed)})
+        if dead and (failed or first.call.op != CREATE):
+            yield _blame(
+                evidence, key, tuple(posted for posted, _ in waiting), dead, 0.0 if failed else _STUCK_PATIENCE
+            )
 
 
 def _died_in(evidence: Evidence, rank: int, call: CallRecord, failed: bool) -> bool:

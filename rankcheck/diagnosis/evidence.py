@@ -95,7 +95,8 @@ class Evidence:
         return KILLED if rank in self._killed else VANISHED if rank in self.gone else None
 
     def is_silent(self, rank: int) -> bool:
-        return rank not in self.states and rank not in self.gone and rank not in self._killed
+        known = self.offline or not self.cards or rank in self.cards  # after `wrap`, some ranks are never asked
+        return known and rank not in self.states and rank not in self.gone and rank not in self._killed
 
     def absent(self, posted: Posted) -> tuple[int, ...]:
         """Return the ranks that are not known to have made their part of a call."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from rankcheck.diagnosis.departures import MONITORED_BARRIER
+from rankcheck.diagnosis.departures import MONITORED_BARRIER, partners
 from rankcheck.diagnosis.evidence import Evidence, Finding, Posted
 from rankcheck.diagnosis.records import ASYNC, BLOCKING, CREATE, OPEN, CallRecord, Wait
 from rankcheck.diagnosis.waitgraph import Edge, WaitGraph, is_loose, is_queued_on_device
@@ -107,8 +107,7 @@ def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
         if not overdue and (warning or longest.age < evidence.settings.warn_after):
             continue
         calls = tuple(posted for posted, _ in waiting)
-        peers = [first.call.peer] if first.call.peer is not None else evidence.members(first)
-        late = evidence.absent(first) or tuple(filter(evidence.is_silent, peers))
+        late = evidence.absent(first) or tuple(filter(evidence.is_silent, partners(evidence, first)))
         origins = graph.origins(late)
         if late and overdue:
             yield Finding("timeout", key, calls, origins or late, cycle=() if origins else ranks_in_cycle)

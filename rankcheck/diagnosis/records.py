@@ -40,6 +40,7 @@ class Ending:
     exception: str = ""
     frames: tuple[Frame, ...] = ()  # where it was raised, or else where the rank left
     ours: bool = False  # it follows from a fault that has been reported
+    from_backend: bool = False  # the exception says that a connection failed, so the cause lies with a peer
 
 
 @dataclass(frozen=True)

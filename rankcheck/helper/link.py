@@ -9,7 +9,7 @@ from rankcheck.store.frames import READ_BYTES, FrameDecoder
 
 
 class Link:
-    __slots__ = ("decoder", "fd", "greeting", "opened", "peer", "socket", "unsent", "writable")
+    __slots__ = ("decoder", "fd", "greeting", "has_carried", "opened", "peer", "socket", "unsent", "writable")
 
     def __init__(self, connection: socket.socket, peer: int | None, now: float) -> None:
         connection.setblocking(False)
@@ -22,6 +22,7 @@ class Link:
         self.peer = peer  # None until an accepted connection has shown the token
         self.opened = now
         self.greeting = b""
+        self.has_carried = False
         self.decoder: FrameDecoder | None = None
         self.unsent = bytearray()
         self.writable = False  # the connection is made

@@ -15,6 +15,7 @@ class MemoryTransport:
         self.rank = rank
         self.gone: set[int] = set()
         self.peers: set[int] = set()
+        self.cut_off = self.peers
         self.messages = self.bytes = 0  # sent and received
         self._network = network
 

@@ -46,6 +46,7 @@ class TcpTransport:
         self.receiver = receiver
         self.endpoints: dict[int, Endpoint] = {}
         self.gone: set[int] = set()
+        self.cut_off: set[int] = set()
         self.has_spare_cores = False
         self._most_unsent_bytes = most_unsent_bytes
         self._token = os.urandom(16)
@@ -240,6 +241,7 @@ class TcpTransport:
         if (peer := link.peer) is None:
             return
         messages, alive = link.read_messages()
+        link.has_carried |= bool(messages)
         if messages and peer in self._doubted:
             self._doubted.remove(peer)
             self.receiver.on_broken(peer)
@@ -252,6 +254,8 @@ class TcpTransport:
 
     def _ended(self, link: Link, peer: int) -> None:
         self._drop(link)
+        if link.has_carried:
+            self.cut_off.add(peer)
         if peer == GUEST or peer in self.gone:
             return
         if peer in self._leaving or peer in self._doubted or peer not in self.endpoints:

@@ -40,6 +40,7 @@ class Receiver(Protocol):
 class Transport(Protocol):
     rank: int
     gone: set[int]
+    cut_off: set[int]  # a working connection to these has ended
 
     def send(self, peers: Iterable[int], message: Message) -> None:
         """Send without blocking. A message to a rank that is gone is dropped."""

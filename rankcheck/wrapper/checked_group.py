@@ -15,14 +15,13 @@ from rankcheck.helper.meeting import stable_hash
 from rankcheck.wrapper import labels
 from rankcheck.wrapper.calls import Call, Caller, Request
 from rankcheck.wrapper.engine import Names
-from rankcheck.wrapper.introspect import describe_ending
-from rankcheck.wrapper.session import TICK_SECONDS, Session
+from rankcheck.wrapper.introspect import describe_ending, is_from_backend
+from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, TICK_SECONDS, Session
 from rankcheck.wrapper.sites import Site, fsdp_module
 
 _Result = TypeVar("_Result")
 _BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
 _VERDICT_SECONDS = 5.0
-_BACKEND_ERROR_SECONDS = 1.0
 
 
 def group_id(session: Session, key: str, members: Sequence[int]) -> int:
@@ -58,7 +57,7 @@ class CheckedGroup:
                 caller.brief = (request.timeout or 0) < _BRIEF_SECONDS
             result: Any = caller.keeps if call.made_early else forward(*arguments)
         except Exception as error:
-            self._backend_failed(call, caller, error, waiting=request.op in (CREATE, MONITORED_BARRIER))
+            self._backend_failed(call, caller, error, waiting=request.op == CREATE or is_from_backend(error))
             raise
         finally:
             caller.waits_for, caller.brief = None, False
@@ -221,10 +220,12 @@ class CheckedGroup:
                 if (waiting or suspicious) and not call.stopped_by and not engine.off:
                     caller.failed = True
                     engine.ledger.alarm(call)
-                    seconds = _VERDICT_SECONDS if call.status == DISPUTED else _BACKEND_ERROR_SECONDS * (1 + suspicious)
+                    seconds = _VERDICT_SECONDS if call.status == DISPUTED else BACKEND_ERROR_SECONDS
                     if call.request.op != MONITORED_BARRIER or call.status == DISPUTED:
                         session.wait_while(lambda: not call.stopped_by and not engine.off, seconds)
-                if call.request.is_transfer and not (call.stopped_by or caller.brief or call.peer in departed):
+                if call.request.is_transfer and not (
+                    call.stopped_by or caller.brief or waiting or call.peer in departed
+                ):
                     # The backend has refused it, so our pairing of later sends and receives would be off.
                     engine.stand_down(f"the backend refused a {call.request.op} on rank {session.rank}")
         except Exception as failure:

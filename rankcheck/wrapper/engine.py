@@ -41,7 +41,7 @@ class Engine:
         self.roster = Roster(transport.rank)
         self.collectives = Collectives(ledger, transport)
         self.transfers = Transfers(ledger, transport)
-        self.snapshots = Snapshots(ledger, self.collectives.gather, host, transport.gone)
+        self.snapshots = Snapshots(ledger, self.collectives.gather, host, transport)
         self.verdicts = Verdicts(ledger, self.collectives, self.snapshots, host)
         self._surveys = Surveys(transport, clock, self._answer, self._obey)
         self.inquiry = Inquiry(ledger, self.roster, self._surveys, self.verdicts, host)

@@ -135,7 +135,13 @@ def describe_ending(how: str, error: BaseException | None) -> Ending:
         message = ""
     first_line = scrub(message.partition("\n")[0][: 4 * _LONGEST_EXCEPTION])[:_LONGEST_EXCEPTION]
     text = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-    return Ending(how, text, frames, ours="rankcheck: " in message or _follows_from_a_report(error))
+    return Ending(how, text, frames, "rankcheck: " in message or _follows_from_a_report(error), is_from_backend(error))
+
+
+def is_from_backend(error: BaseException) -> bool:
+    """Recognise a failed connection. Gloo raises a plain RuntimeError, which only its text gives away."""
+    text = error.args[0] if isinstance(error, RuntimeError) and error.args and type(error.args[0]) is str else ""
+    return type(error).__name__ == "DistNetworkError" or "gloo/transport" in text or "caused pair closure" in text
 
 
 def _follows_from_a_report(error: BaseException | None) -> bool:

@@ -10,14 +10,13 @@ import threading
 import weakref
 
 from rankcheck._console import say
-from rankcheck.diagnosis.frameworks import BACKWARD
 from rankcheck.diagnosis.records import DISPUTED, Ending
 from rankcheck.report import Report
 from rankcheck.wrapper.calls import Caller
 from rankcheck.wrapper.frames import walk
 from rankcheck.wrapper.introspect import describe_ending
 from rankcheck.wrapper.process_host import exit_now, note_outcome
-from rankcheck.wrapper.session import Session
+from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, Session
 
 _SETTLE_SECONDS = 2.0
 _VERDICT_SECONDS = 8.0
@@ -77,8 +76,8 @@ def _take_leave(session: Session, ending: Ending) -> None:
     with session.lock:
         ledger.ending = ending
         session.listen(0)
-        if failed and _blame_the_backend(session, ending):
-            session.wait_while(undecided, _LINGER_SECONDS)
+        if failed and ending.from_backend and _ask_who_failed(session):
+            session.wait_while(undecided, BACKEND_ERROR_SECONDS)
         session.wait_while(unsettled, _SETTLE_SECONDS)
         session.wait_while(lambda: any(call.status == DISPUTED for call in ledger.open.values()), _VERDICT_SECONDS)
         engine.say_farewell(ending)
@@ -91,14 +90,11 @@ def _take_leave(session: Session, ending: Ending) -> None:
             session.wait_while(lambda: undecided() and anyone_is_left(), _LINGER_SECONDS)
 
 
-def _blame_the_backend(session: Session, ending: Ending) -> bool:
-    """Recognise a backend's error that came out of a wait in C++, and ask who caused it."""
+def _ask_who_failed(session: Session) -> bool:
+    """Have a backend's error looked into that came out of a wait in C++, where no hook saw it."""
     ledger = session.engine.ledger
-    in_cpp = any(frame.function in (BACKWARD, "wait_tensor") for frame in ending.frames[:3] if not frame.user)
-    if not (in_cpp and ending.exception.startswith(("RuntimeError", "Dist")) and ledger.history):
-        return False
-    call = ledger.history[-1]
-    if call.completed or call.stopped_by:
+    call = ledger.history[-1] if ledger.history else None
+    if call is None or call.completed or call.stopped_by:
         return False
     ledger.callers[call.thread] = Caller(call.thread, call, call.time, failed=True)
     ledger.alarm(call)

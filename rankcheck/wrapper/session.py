@@ -28,6 +28,7 @@ from rankcheck.wrapper.registry import Listing, answer_status
 from rankcheck.wrapper.sites import Sites
 
 TICK_SECONDS = 0.05
+BACKEND_ERROR_SECONDS = 4.0  # for a report on it: enough to go around a frozen leader and look twice
 _MOST_UNSENT_BYTES = 8 << 20
 _Error = TypeVar("_Error", bound=DistError)
 

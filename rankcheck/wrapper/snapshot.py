@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import islice
 
 from rankcheck.diagnosis.records import (
@@ -19,6 +19,7 @@ from rankcheck.diagnosis.records import (
     Wait,
 )
 from rankcheck.helper.allgather import AllGather
+from rankcheck.helper.transport import Transport
 from rankcheck.wrapper.calls import Call, Group
 from rankcheck.wrapper.host import Host
 from rankcheck.wrapper.ledger import Ledger
@@ -64,11 +65,11 @@ def record_site(site: Site) -> SiteRecord:
 
 
 class Snapshots:
-    def __init__(self, ledger: Ledger, gather: AllGather, host: Host, gone: Collection[int]) -> None:
+    def __init__(self, ledger: Ledger, gather: AllGather, host: Host, transport: Transport) -> None:
         self._ledger = ledger
         self._gather = gather
         self._host = host
-        self._gone = gone
+        self._transport = transport
 
     def take(self, history: int = 0, with_locals: bool = False) -> RankState:
         """Return this rank's state: in detail, if some `history` is asked for."""
@@ -97,7 +98,7 @@ class Snapshots:
             waits=tuple(waits),
             free_threads=tuple(free_threads),
             creations=tuple(creation for creation, _ in ledger.creations),
-            lost=tuple(peer for peer in self._gone if peer not in ledger.farewells),
+            lost=tuple(peer for peer in self._transport.gone & self._transport.cut_off if peer not in ledger.farewells),
             ending=ledger.ending,
         )
         if history:
