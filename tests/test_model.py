@@ -84,7 +84,7 @@ def test_random_programs(first):
 
 
 def test_senders_of_a_gather_may_leave_with_their_relay():
-    assert check([1704]) == {"completes": 1}
+    assert check([1704, 2011]) == {"completes": 1, "deadlock": 1}
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ def examine(evidence: Evidence) -> list[Finding]:
     if mismatches:
         return mismatches
     departures = list(find_departures(evidence))
-    if any(not finding.patience for finding in departures):
+    if any(not finding.patience and finding.kind != "release" for finding in departures):
         return departures
     deadlocks = list(find_deadlock(evidence))
     if any(finding.kind in FAULTS and finding.patience < _SOON for finding in deadlocks):
