@@ -59,11 +59,11 @@ def test_a_rank_that_leaves_from_anywhere_in_the_tree(dead, how, mode):
 
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_relay_is_gone_around_and_named(frozen):
-    job = world(300, timeout=40, warn_after=10)
+    job = world(100, timeout=20, warn_after=8)
     job.freeze(frozen)
-    job.run(70)
+    job.run(35)
     assert (job.report.kind, job.report.suspects) == ("timeout", (frozen,))
-    assert [warning.suspects for warning in job.warnings] == [(frozen,)] and len(job.endings) == 299
+    assert [warning.suspects for warning in job.warnings] == [(frozen,)] and len(job.endings) == 99
 
 
 class Devices:

@@ -26,6 +26,7 @@ _STRANGER_SECONDS = 30.0
 _REDIAL_SECONDS = 1.0
 _DIAL_MILLISECONDS = 5  # long enough for a data centre, so the first message leaves with its call
 _SPIN_SECONDS = 0.0003
+_SPIN_PAUSE_SECONDS = 0.1
 _READ, _READ_OR_WRITE = select.POLLIN, select.POLLIN | select.POLLOUT
 
 Events = list[tuple[int, int]]
@@ -48,6 +49,7 @@ class TcpTransport:
         self.gone: set[int] = set()
         self.cut_off: set[int] = set()
         self.has_spare_cores = False
+        self._may_spin_at = 0.0
         self._most_unsent_bytes = most_unsent_bytes
         self._token = os.urandom(16)
         self._pack = msgpack.Packer().pack
@@ -106,13 +108,19 @@ class TcpTransport:
 
     def wait(self, seconds: float, imminent: bool = False) -> Events:
         """Wait until a socket is ready. Pass the result to `serve`."""
-        if imminent and self.has_spare_cores:  # going to sleep and waking takes longer than a peer's answer
-            until = time.monotonic() + _SPIN_SECONDS
-            while time.monotonic() < until:
-                if events := self._poller.poll(0):
-                    return events
-                os.sched_yield()
-        return self._poller.poll(seconds * 1000)
+        return (imminent and self.has_spare_cores and self._spin()) or self._poller.poll(seconds * 1000)
+
+    def _spin(self) -> Events:
+        """Poll for a moment: going to sleep and waking takes longer than a peer's answer."""
+        began = now = time.monotonic()
+        while self._may_spin_at <= now < began + _SPIN_SECONDS:
+            if events := self._poller.poll(0):
+                return events
+            os.sched_yield()
+            now = time.monotonic()
+        if now - began > 4 * _SPIN_SECONDS:  # the core was wanted, and each yield then costs a time slice
+            self._may_spin_at = now + _SPIN_PAUSE_SECONDS
+        return []
 
     def everything(self) -> Events:
         """Return events that make `serve` try every socket."""
