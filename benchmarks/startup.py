@@ -1,5 +1,6 @@
 """Time added to `import torch`, `init_process_group` and `new_group`."""
 
+import gc
 import os
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ def rank_main(what: str) -> None:
         dist.init_process_group("gloo")
     for _ in turns():
         if what == "init":
+            gc.collect()  # one is due soon after importing torch, and would add 100 ms to whichever step it hit
             if os.environ["RANK"] != "0":
                 time.sleep(0.2)  # a client that comes before the store backs off for a second
             began = time.perf_counter()

@@ -48,7 +48,7 @@ def stable_hash(*parts: object) -> int:
 
 
 class Meeting:
-    """One meeting of `members`. It costs each rank five or six store requests, whatever their number."""
+    """One meeting of `members`. It costs each rank about seven store requests, whatever their number."""
 
     def __init__(self, store: Store, topic: str, rank: int, members: Sequence[int], visiting: bool = True) -> None:
         """A rank that is not `visiting` yet only looks at the meeting that it will come to next."""
