@@ -193,6 +193,22 @@ def test_a_frozen_rank_is_said_not_to_answer(start, frozen):
     assert f"rank {frozen}" in job.messages[0]
 
 
+def test_a_rank_stuck_in_a_call_with_a_frozen_one_is_not_blamed(start):
+    def program(rank):
+        from rankcheck.wrapper.checked_group import CheckedGroup
+
+        pair, run = dist.new_group([1, 2], timeout=timedelta(seconds=600)), CheckedGroup.run
+        brief = dist.new_group([0, 1], timeout=timedelta(seconds=6))
+        if rank == 2:  # freeze when the check has passed
+            stop = (os.kill, os.getpid(), signal.SIGSTOP)
+            CheckedGroup.run = lambda self, request, frame, *_: run(self, request, frame, *stop)
+        dist.barrier(pair if rank else brief)
+
+    job = start(program, 3)
+    job.until(lambda: job.report)
+    assert (job.report["kind"], job.report["suspects"]) == ("timeout", [2]), job.output
+
+
 def test_ranks_that_agree_and_still_wait_point_below_the_program(run):
     def program(rank):
         from rankcheck.wrapper.checked_group import CheckedGroup

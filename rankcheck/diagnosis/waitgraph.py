@@ -41,6 +41,7 @@ class WaitGraph:
 
     def __init__(self, evidence: Evidence, certain: bool) -> None:
         self._evidence = evidence
+        self._certain = certain
         self._needs: dict[Hashable, Need] = {}
         self.edges: dict[int, list[Edge]] = {}
         free = {rank for rank, state in evidence.states.items() if state.ending or (certain and state.free_threads)}
@@ -106,6 +107,9 @@ class WaitGraph:
             members, position = self._evidence.members(posted), call.fingerprint.root or 0
             if position < len(members) and (root := members[position]) != rank:  # it deals with the root alone
                 ranks, key = ((root,) if root in ranks else ()), (key, root)
+        if not ranks and not self._certain and not self._evidence.offline:  # one may have frozen inside the call
+            peers = self._evidence.members(posted) if call.peer is None else (call.peer,)
+            ranks = self._needs[key].ranks if key in self._needs else tuple(filter(self._evidence.is_silent, peers))
         if not ranks:
             free.add(rank)
             return
