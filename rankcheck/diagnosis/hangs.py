@@ -16,6 +16,7 @@ _LOOSE_CYCLE_PATIENCE = 1.5  # the backend may not need the rank that the cycle 
 _RELEASE_PATIENCE = 0.1
 _DOUBTFUL_CYCLE_SECONDS = 10.0
 _LOOSE_HOLD_SECONDS = 5.0
+_STALL_PATIENCE = 3.0  # the last rank may only just have come
 _SILENCE_PATIENCE = 8.0
 _UNHEARD_PATIENCE = 5.0
 _DEVICE_HEAD_START = 0.98  # of the timeout, since NCCL's watchdog aborts the process at that very moment
@@ -115,7 +116,7 @@ def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
             everyone = (posted for others in grouped.values() for posted, _ in others if others is not waiting)
             warning = warning or Finding("slow", key, (*calls, *everyone), origins)
         elif not late and first.call.forwarded and not longest.failed:
-            warning = warning or Finding("stalled", key, calls)
+            warning = warning or Finding("stalled", key, calls, patience=_STALL_PATIENCE)
     if cycle and min(edge.wait.age for edge in cycle) >= min(_DOUBTFUL_CYCLE_SECONDS, evidence.settings.warn_after):
         key = tuple((edge.posted.rank, edge.posted.call.serial) for edge in cycle)
         warning = Finding("doubtful_cycle", key, _cycle_first(graph, cycle), cycle=ranks_in_cycle)
