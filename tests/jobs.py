@@ -33,11 +33,18 @@ BARE_MAIN = """
 if __name__ == "__main__":
     {name}(int(os.environ["RANK"]))
 """
+_held_ports = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a port that refuses connections, that a server can take, and that no other test is given meanwhile."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _held_ports.append(holder)
+    if len(_held_ports) > 32:
+        _held_ports.pop(0).close()
+    return holder.getsockname()[1]
 
 
 def clean_environment(folder, **more):

@@ -220,10 +220,13 @@ def healthy(rank):
         rankcheck.wrapper.startup.VERSION = "0.0.1"
     if "UNREACHABLE" in os.environ:  # advertise a port on which nobody listens
         import dataclasses
+        import socket
 
+        closed = socket.socket()
+        closed.bind(("127.0.0.1", 0))
         transport = rankcheck.helper.tcp.TcpTransport
         listen = transport.listen
-        transport.listen = lambda *a: dataclasses.replace(listen(*a), port=int(os.environ["UNREACHABLE"]))
+        transport.listen = lambda *a: dataclasses.replace(listen(*a), port=closed.getsockname()[1])
     dist.init_process_group("gloo", timeout=timedelta(seconds=20))
     dist.all_reduce(total := torch.ones(1))
     dist.barrier(dist.new_group())
@@ -239,7 +242,7 @@ OBSTACLES = {
         {"RANKCHECK_SOCKET_IFNAME": "nosuch0"},
         "on rank 1, RANKCHECK_SOCKET_IFNAME=nosuch0 names no interface",
     ),
-    "unreachable": ({"UNREACHABLE": free_port()}, "cannot reach the helper of rank 1"),
+    "unreachable": ({"UNREACHABLE": "1"}, "cannot reach the helper of rank 1"),
 }
 
 

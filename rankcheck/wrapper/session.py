@@ -55,12 +55,16 @@ class Session:
         self._changed = threading.Condition(self.lock)
         self._poller: int | None = None
         self._followers = 0
+        self._broken_early: list[int] = []
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._serve, name=OWN_THREAD, daemon=True)
 
     def start(self) -> None:
         if not self._thread.ident:
-            self._thread.start()
+            with self.lock:
+                self._thread.start()
+                for peer in self._broken_early:
+                    self.engine.on_broken(peer)
 
     def header(self, rank: int) -> Header:
         card = self.engine.roster.cards.get(rank, Card(rank))
@@ -191,7 +195,10 @@ class Session:
         self.engine.on_gone(peer)
 
     def on_broken(self, peer: int) -> None:
-        self.engine.on_broken(peer)
+        if self._thread.ident:
+            self.engine.on_broken(peer)
+        else:  # if the meeting fails, that says why, and the rank that found the cause says it best
+            self._broken_early.append(peer)
 
     def _serve(self) -> None:
         # Between ticks this thread leaves the sockets alone, so a healthy call never wakes it.

@@ -99,11 +99,8 @@ class Arrival:
         return Card(session.rank, *where, session.endpoint, network, terms, problem)
 
     def _connect(self, meeting: Meeting, decision: Decision) -> Decision:
-        session, transport, whole = (
-            self._session,
-            self._session.transport,
-            len(self._members) == self._session.world_size,
-        )
+        session, transport = self._session, self._session.transport
+        whole = len(self._members) == session.world_size
         with session.lock:
             if decision.one_host and whole:
                 transport.keep_to_loopback()
@@ -127,7 +124,7 @@ class Arrival:
             session.id = decision.id if whole else session.id
             return decision
         with session.lock:
-            unreached = neighbours.difference(transport.connected()) or neighbours
+            unreached = neighbours & transport.gone or neighbours.difference(transport.connected()) or neighbours
             endpoint = transport.endpoints[min(unreached)]
             reason = session.engine.off or (
                 f"rank {session.rank} cannot reach the helper of {name_ranks(unreached)} at {endpoint.address} port "
@@ -173,10 +170,8 @@ def connect(
     """Meet ranks 0 to `size` - 1 through a store. If they go unchecked, the session checks nothing."""
     session = Session(rank, size, settings, library or Library())
     try:
-        if (
-            Arrival(session, store, "world", range(size), master, timeout).complete("did not switch rankcheck on")
-            is None
-        ):
+        arrival = Arrival(session, store, "world", range(size), master, timeout)
+        if arrival.complete("did not switch rankcheck on") is None:
             session.close()
     except BaseException:
         session.close()
