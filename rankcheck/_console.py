@@ -1,7 +1,8 @@
-"""Messages on stderr."""
+"""Text for a console, and messages on stderr."""
 
 import contextlib
 import sys
+from typing import TextIO
 
 
 def printable(text: str) -> str:
@@ -9,6 +10,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """Escape what the stream's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def write(text: str) -> None:

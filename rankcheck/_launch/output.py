@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from rankcheck._console import encodable
+
 OUT, ERR = "out", "err"
 Sink = Callable[[str, str], None]  # takes OUT or ERR, and text
 
@@ -28,8 +30,7 @@ def to_console(stream: str, text: str) -> None:
     """Write to this process's own stream. If that is closed, the job still has to be seen to its end."""
     console = sys.stdout if stream == OUT else sys.stderr
     try:
-        encoding = console.encoding or "utf-8"
-        console.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        console.write(encodable(text, console))
         console.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), console.fileno())  # or the flush at exit would change our status

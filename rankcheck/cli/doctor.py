@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from importlib import import_module, metadata
 from typing import NamedTuple
 
-from rankcheck._console import printable
+from rankcheck._console import counted, printable
 from rankcheck._launch.environment import EMBEDDED, GLOO, has_torch
 from rankcheck._launch.output import OUT, to_console
 from rankcheck._version import VERSION
@@ -60,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
         return 130
     problems = levels.count(PROBLEM)
     if problems:
-        to_console(OUT, f"\nChecking will not work here as it should: {problems} problem{'s' * (problems != 1)}.\n")
+        to_console(OUT, f"\nChecking will not work here as it should: {counted(problems, 'problem')}.\n")
     else:
         to_console(OUT, "\nChecking will work here.\n")
     return int(problems > 0)

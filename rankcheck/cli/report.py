@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from rankcheck._console import say
+from rankcheck._console import encodable, say
 from rankcheck.diagnosis.saved import Saved, SavedJob, read_saved
 from rankcheck.report.html import render_page
 from rankcheck.report.terminal import render
@@ -45,8 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
         elif arguments.html or arguments.json:
             print(report.to_json() if arguments.json else render_page(report), end="")
         else:
-            encoding = sys.stdout.encoding or "utf-8"
-            print(render(report, sys.stdout).encode(encoding, "backslashreplace").decode(encoding), end="")
+            print(encodable(render(report, sys.stdout), sys.stdout), end="")
     except BrokenPipeError:
         return 0
     except (ValueError, OSError) as error:

@@ -6,6 +6,7 @@ import signal
 from dataclasses import dataclass
 from enum import IntEnum
 
+from rankcheck._console import counted
 from rankcheck._launch.job import Result
 from rankcheck._launch.outcomes import Outcomes, is_desync, word_exit
 from rankcheck.report import Report
@@ -59,13 +60,9 @@ def judge(result: Result, timeout: float) -> Verdict:
 def word_counts(outcomes: Outcomes) -> str:
     counts, ranks = outcomes.calls_by_group(), outcomes.ranks("checking")
     if ranks and not outcomes.ranks("left"):
-        return f"checked {_count(len(ranks), 'rank')}, of which none lived to give its count of calls"
-    calls, groups = _count(sum(counts.values()), "call"), _count(len(counts), "group")
-    return f"checked {calls} on {groups}" + (f" across {_count(len(ranks), 'rank')}" if ranks else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+        return f"checked {counted(len(ranks), 'rank')}, of which none lived to give its count of calls"
+    calls, groups = counted(sum(counts.values()), "call"), counted(len(counts), "group")
+    return f"checked {calls} on {groups}" + (f" across {counted(len(ranks), 'rank')}" if ranks else "")
 
 
 def _why_no_calls(outcomes: Outcomes) -> str:

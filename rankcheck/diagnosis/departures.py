@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence, Finding, Posted
-from rankcheck.diagnosis.records import AGREED, BLOCKING, CREATE, OPEN, CallRecord, Wait
+from rankcheck.diagnosis.records import AGREED, BLOCKING, CREATE, MONITORED_BARRIER, OPEN, CallRecord, Wait
 from rankcheck.diagnosis.waitgraph import is_loose
 
-MONITORED_BARRIER = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
 _LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
 _CUT_OFF_PATIENCE = 20.0  # the far side may take half of this to let its own call go
 _CALLS_THAT_PROVE_PROGRESS = 200
@@ -28,7 +27,7 @@ def find_departures(evidence: Evidence) -> Iterator[Finding]:
     for rank, wait, calls in evidence.waits:
         posted = Posted(rank, calls[0])
         if posted.call.is_transfer and (not wait.brief or wait.failed):
-            yield from _never_came(evidence, (rank, posted.call.serial), (posted,), _LAST_WORDS_PATIENCE)
+            yield from _never_came(evidence, posted.turn, (posted,), _LAST_WORDS_PATIENCE)
     yield from _died_in_a_call(evidence)
 
 
@@ -93,19 +92,16 @@ def _blame(
 
 def partners(evidence: Evidence, posted: Posted) -> tuple[int, ...]:
     """Return the ranks that a call depends on. A new group also needs rank 0, which as a rule hosts the store."""
-    if posted.call.peer is not None:
-        return (posted.call.peer,)
-    members = evidence.members(posted)
-    return (0, *members) if posted.call.op == CREATE and 0 not in members else members
+    peers = evidence.peers(posted)
+    return (0, *peers) if posted.call.op == CREATE and 0 not in peers else peers
 
 
 def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
     stuck: dict[tuple[int, int], list[tuple[Posted, Wait]]] = {}
     for rank, wait, calls in evidence.waits:
-        call = calls[0]
-        if call.forwarded and call.op != MONITORED_BARRIER:
-            key = (rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
-            stuck.setdefault(key, []).append((Posted(rank, call), wait))
+        posted = Posted(rank, calls[0])
+        if posted.call.forwarded and posted.call.op != MONITORED_BARRIER:
+            stuck.setdefault(posted.turn, []).append((posted, wait))
     for key, waiting in stuck.items():
         first = waiting[0][0]
         failed = any(wait.failed for _, wait in waiting)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from rankcheck.diagnosis.records import AGREED, CallRecord, Ending, Heard, RankState, SiteRecord, Wait
+from rankcheck.diagnosis.records import AGREED, OPEN, STREAM, CallRecord, Ending, Heard, RankState, SiteRecord, Wait
 from rankcheck.fingerprint import Difference
 from rankcheck.helper.meeting import Card
 from rankcheck.report.parts import Frame
@@ -20,6 +20,12 @@ VANISHED = Ending("vanished")  # nobody who is left saw how
 class Posted(NamedTuple):
     rank: int
     call: CallRecord
+
+    @property
+    def turn(self) -> tuple[int, int]:
+        """A key that the parts of one collective share, and that a send or receive has to itself."""
+        rank, call = self
+        return (rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,6 @@ class Evidence:
     def __post_init__(self) -> None:
         self._killed = {rank for state in self.states.values() for rank in state.lost} - self.states.keys()
         self._absent: dict[tuple[int, int], tuple[int, ...]] = {}
-        self._absent_peer: dict[tuple[int, int], tuple[int, ...]] = {}
 
     @cached_property
     def rounds(self) -> dict[tuple[int, int], dict[int, CallRecord]]:
@@ -82,6 +87,10 @@ class Evidence:
         group = self.states[posted.rank].groups.get(posted.call.group)
         return group.members if group else ()
 
+    def peers(self, posted: Posted) -> tuple[int, ...]:
+        """Return the other side of a send or receive that names one, or else the group's members."""
+        return self.members(posted) if posted.call.peer is None else (posted.call.peer,)
+
     def heard(self, channel: int, sequence: int) -> dict[int, Heard]:
         calls = self.rounds.get((channel, sequence), {}).values()
         return {heard.rank: heard for call in calls for heard in call.heard}
@@ -92,6 +101,10 @@ class Evidence:
             record = state.groups.get(group)
             early = record.ending if record else None
             return state.ending if state.ending and not (early and early.exception) else early
+        return self.disappearance(rank)
+
+    def disappearance(self, rank: int) -> Ending | None:
+        """Say how a rank that left no state has ended, if it has."""
         return KILLED if rank in self._killed else VANISHED if rank in self.gone else None
 
     def is_silent(self, rank: int) -> bool:
@@ -100,22 +113,27 @@ class Evidence:
 
     def absent(self, posted: Posted) -> tuple[int, ...]:
         """Return the ranks that are not known to have made their part of a call."""
-        call = posted.call
-        if call.is_transfer:
-            if (turn := (posted.rank, call.serial)) not in self._absent_peer:
-                self._absent_peer[turn] = self._absent_peers(posted)
-            return self._absent_peer[turn]
-        key = (call.channel, call.sequence)
-        if key not in self._absent:
-            heard = self.heard(*key)
-            settled = any(other.status == AGREED for other in self.rounds.get(key, {}).values())
-            self._absent[key] = tuple(
-                rank
-                for rank in (() if settled else self.members(posted))
-                if rank not in heard
-                and not (rank in self.states and self.states[rank].counts.get(call.channel, 0) >= call.sequence)
-            )
-        return self._absent[key]
+        if (turn := posted.turn) not in self._absent:
+            self._absent[turn] = self._absent_peers(posted) if posted.call.is_transfer else self._absent_members(posted)
+        return self._absent[turn]
+
+    def queued_on_devices(self) -> Iterator[Posted]:
+        """Yield the calls that returned unmatched, so that the host may stick later where no hook sees it."""
+        for posted in self.calls():
+            call = posted.call
+            if call.status == OPEN and (call.manner == STREAM or (call.on_device and not call.is_transfer)):
+                yield posted
+
+    def _absent_members(self, posted: Posted) -> tuple[int, ...]:
+        channel, sequence = posted.turn
+        if any(other.status == AGREED for other in self.rounds.get(posted.turn, {}).values()):
+            return ()
+        heard = self.heard(channel, sequence)
+        return tuple(
+            rank
+            for rank in self.members(posted)
+            if rank not in heard and not (rank in self.states and self.states[rank].counts.get(channel, 0) >= sequence)
+        )
 
     def _absent_peers(self, posted: Posted) -> tuple[int, ...]:
         rank, call = posted

@@ -188,12 +188,7 @@ def _waited(evidence: Evidence, finding: Finding) -> str:
 
 def _late(evidence: Evidence, finding: Finding) -> _Parts:
     first = finding.calls[0]
-    same = [
-        rank
-        for rank, call in finding.calls
-        if (call.channel, call.sequence) == (first.call.channel, first.call.sequence)
-    ]
-    waiters = [first.rank] if first.call.is_transfer else same
+    waiters = [posted.rank for posted in finding.calls if posted.turn == first.turn]
     opening = "timeout" if finding.kind == "timeout" else "warning"
     activities = describe_calls(evidence, finding.calls, True)
     if finding.kind == "timeout":  # the ranks in between are part of the story, though they are not overdue

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from rankcheck.diagnosis.departures import MONITORED_BARRIER, partners
+from rankcheck.diagnosis.departures import partners
 from rankcheck.diagnosis.evidence import Evidence, Finding, Posted
-from rankcheck.diagnosis.records import ASYNC, BLOCKING, CREATE, OPEN, CallRecord, Wait
-from rankcheck.diagnosis.waitgraph import Edge, WaitGraph, is_loose, is_queued_on_device
+from rankcheck.diagnosis.records import ASYNC, BLOCKING, CREATE, MONITORED_BARRIER, OPEN, CallRecord, Wait
+from rankcheck.diagnosis.waitgraph import Edge, WaitGraph, is_loose
 from rankcheck.fingerprint import Difference, Value
 
 _CYCLE_PATIENCE = 0.5
@@ -31,7 +31,7 @@ def find_deadlock(evidence: Evidence) -> Iterator[Finding]:
     held = [e.posted for e in support if is_loose(e.posted.call) and not e.posted.call.forwarded]
     if held and not evidence.offline:
         calls = (held[0], *(edge.posted for edge in cycle if edge.posted != held[0]))
-        yield Finding("let_go", (held[0].call.channel, held[0].call.sequence), calls, patience=_RELEASE_PATIENCE)
+        yield Finding("let_go", held[0].turn, calls, patience=_RELEASE_PATIENCE)
         return
     key = tuple(
         (e.posted.rank, evidence.states[e.posted.rank].serial, e.wait.serials, e.wait.activity) for e in support
@@ -71,15 +71,13 @@ def _by_call(evidence: Evidence) -> dict[object, list[tuple[Posted, Wait]]]:
     """Group the waits by the call that they are for. An unmatched call on a device counts as one."""
     waits = [(Posted(rank, calls[0]), wait) for rank, wait, calls in evidence.waits]
     waiting = {posted.rank for posted, _ in waits}
-    for posted in evidence.calls():
-        if is_queued_on_device(posted.call) and posted.rank not in waiting:
+    for posted in evidence.queued_on_devices():
+        if posted.rank not in waiting:
             waiting.add(posted.rank)
             waits.append((posted, Wait((posted.call.serial,), posted.call.age)))
     grouped: dict[object, list[tuple[Posted, Wait]]] = {}
     for posted, wait in sorted(waits, key=lambda pair: -pair[1].age):
-        call = posted.call
-        key = (posted.rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
-        grouped.setdefault(key, []).append((posted, wait))
+        grouped.setdefault(posted.turn, []).append((posted, wait))
     return grouped
 
 
@@ -127,22 +125,15 @@ def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
 def find_needless_holds(evidence: Evidence) -> Iterator[Finding]:
     """Yield the calls that would get further unchecked, and signs that the helper's messages are lost."""
     strict = evidence.settings.mode != "watch"
-    transfers = (
-        (posted.rank, posted.call.serial, posted)
-        for posted in evidence.calls()
-        if posted.call.is_transfer and (posted.call.completed or not posted.call.forwarded)
-    )
-    units = itertools.chain(
-        ((key, [Posted(*item) for item in known.items()]) for key, known in evidence.rounds.items()),
-        (((rank, serial), [posted]) for rank, serial, posted in transfers),
-    )
-    for key, posted_calls in units:
+    collectives = ([Posted(*item) for item in known.items()] for known in evidence.rounds.values())
+    transfers = ([p] for p in evidence.calls() if p.call.is_transfer and (p.call.completed or not p.call.forwarded))
+    for posted_calls in itertools.chain(collectives, transfers):
         calls = tuple(posted for posted in posted_calls if posted.call.status == OPEN)
         if not calls:
             continue
-        call = calls[0].call
+        key, call = calls[0].turn, calls[0].call
         held = [p.call for p in calls if not p.call.forwarded and p.call.manner == BLOCKING]
-        peers = (call.peer,) if call.peer is not None else evidence.members(calls[0])
+        peers = evidence.peers(calls[0])
         absent = evidence.absent(calls[0])
         silent = tuple(filter(evidence.is_silent, peers))
         if held and silent and set(absent) <= set(silent):

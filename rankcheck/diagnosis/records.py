@@ -23,6 +23,7 @@ DISPUTED: Final = "disputed"
 CLOSED: Final = "closed"  # reported, abandoned or dropped
 
 CREATE: Final = "new_group"
+MONITORED_BARRIER: Final = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
 TRANSFERS: Final = ("send", "recv")
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankcheck._console import printable
+from rankcheck._console import counted, printable
 from rankcheck._ranks import fold, name_ranks
 from rankcheck.diagnosis.activities import describe_calls, describe_endings, describe_latecomers, word_group
-from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence, Posted
+from rankcheck.diagnosis.evidence import VANISHED, Evidence, Posted
 from rankcheck.diagnosis.records import OPEN, Ending, GroupRecord
 from rankcheck.report.parts import Activity
 from rankcheck.report.text import Labelled, activity_rows, plain, tabulate
@@ -27,7 +27,7 @@ def describe_status(evidence: Evidence) -> str:
     accounted_for = endings.keys() | {rank for activity in waiting for rank in activity.ranks}
     rest = [rank for rank in ranks if rank not in accounted_for]
     activities = [*waiting, *describe_endings(evidence, endings), *describe_latecomers(evidence, rest, "running")]
-    headline = f"job {evidence.job}: {len(ranks)} rank{'s' * (len(ranks) != 1)}, {_tally(evidence, endings, rest)}"
+    headline = f"job {evidence.job}: {counted(len(ranks), 'rank')}, {_tally(evidence, endings, rest)}"
     lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MOST_STATES)])]
     return plain([[(printable(text), role) for text, role in line] for line in lines])
 
@@ -40,9 +40,8 @@ def word_duration(seconds: float) -> str:
 
 def _endings(evidence: Evidence, ranks: list[int]) -> dict[int, Ending]:
     endings = {rank: ending for rank, state in evidence.states.items() if (ending := state.ending)}
-    lost = {rank for state in evidence.states.values() for rank in state.lost}
     departed = (rank for rank in ranks if rank not in evidence.states and not evidence.is_silent(rank))
-    return endings | {rank: KILLED if rank in lost else VANISHED for rank in departed}
+    return endings | {rank: evidence.disappearance(rank) or VANISHED for rank in departed}
 
 
 def _tally(evidence: Evidence, endings: dict[int, Ending], rest: list[int]) -> str:
@@ -89,7 +88,7 @@ def _progress(evidence: Evidence) -> list[Labelled]:
         members = [rank for rank in group.members if rank in evidence.states]
         made = {rank: sum(evidence.states[rank].counts.get(channel, 0) for channel in own) for rank in members}
         sides = fold(made, made.__getitem__)
-        words = [f"{count} call{'s' * (count != 1)} on {name_ranks(ranks)}" for count, ranks in sides.items()]
+        words = [f"{counted(count, 'call')} on {name_ranks(ranks)}" for count, ranks in sides.items()]
         text = "; ".join(words[:_MOST_COUNTS] + ["..."] * (len(words) > _MOST_COUNTS))
         rows.append((len(sides) < 2, word_group(group), text if own else "no collectives yet"))
     rows.sort(key=lambda row: row[0])  # those whose ranks are out of step come first

@@ -6,18 +6,13 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 from rankcheck.diagnosis.evidence import Evidence, Posted
-from rankcheck.diagnosis.records import BLOCKING, OPEN, STREAM, CallRecord, Wait
+from rankcheck.diagnosis.records import BLOCKING, CallRecord, Wait
 from rankcheck.fingerprint.rules import ROOTED_OPS
 
 
 def is_loose(call: CallRecord) -> bool:
     """Say whether a backend may finish this call on some ranks before all have made it."""
     return call.op in ROOTED_OPS or call.op == "all_to_all"
-
-
-def is_queued_on_device(call: CallRecord) -> bool:
-    """Say whether a call has returned unmatched, so that the host may stick later where no hook sees it."""
-    return call.status == OPEN and (call.manner == STREAM or (call.on_device and not call.is_transfer))
 
 
 @dataclass
@@ -55,9 +50,8 @@ class WaitGraph:
             if posted.call.has_future and posted.rank in self.edges:  # its callback is like one more thread
                 self._add(posted, Wait((posted.call.serial,), posted.call.age), free)
         if not certain:  # the host has gone on, but may stick on the device at any moment
-            for posted in evidence.calls():
-                if is_queued_on_device(posted.call):
-                    self._add(posted, Wait((posted.call.serial,), posted.call.age), set())
+            for posted in evidence.queued_on_devices():
+                self._add(posted, Wait((posted.call.serial,), posted.call.age), set())
         self.stuck = self._never_freed(free)
 
     def cycle(self) -> list[Edge]:
@@ -100,7 +94,7 @@ class WaitGraph:
         rank, call = posted
         ranks = self._evidence.absent(posted)
         any_source = call.is_transfer and call.peer is None
-        key: Hashable = (rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
+        key: Hashable = posted.turn
         if any_source:
             ranks = tuple(peer for peer in ranks if not self._evidence.ending(peer, call.group))
         elif call.forwarded and call.op in ("gather", "scatter"):
@@ -108,7 +102,7 @@ class WaitGraph:
             if position < len(members) and (root := members[position]) != rank:  # it deals with the root alone
                 ranks, key = ((root,) if root in ranks else ()), (key, root)
         if not ranks and not self._certain and not self._evidence.offline:  # one may have frozen inside the call
-            peers = self._evidence.members(posted) if call.peer is None else (call.peer,)
+            peers = self._evidence.peers(posted)
             ranks = self._needs[key].ranks if key in self._needs else tuple(filter(self._evidence.is_silent, peers))
         if not ranks:
             free.add(rank)

@@ -15,7 +15,7 @@ from rankcheck.backends.cpu.group import DEFAULT_TIMEOUT, ProcessGroup, check_ti
 from rankcheck.backends.cpu.registry import Backend, backends_by_device
 from rankcheck.distributed.checking import master_of, read_settings
 from rankcheck.distributed.rendezvous import Rendezvous, rendezvous
-from rankcheck.helper.meeting import stable_hash
+from rankcheck.helper.meeting import WORLD, stable_hash
 from rankcheck.settings import Settings
 from rankcheck.store import PrefixStore, Store, store_barrier
 from rankcheck.store.client import seconds_of
@@ -136,7 +136,7 @@ def _checked_world(
     session, default = Session(meeting.rank, meeting.size, settings, Library()), None
     try:
         # The group is made between the two halves, so a rank that has left no card by then is not just late.
-        arrival = Arrival(session, meeting.store, "world", members, master_of(meeting.store), seconds)
+        arrival = Arrival(session, meeting.store, WORLD, members, master_of(meeting.store), seconds)
         default = WorldGroup(meeting, "0", members, timeout, backend, options)
         checked = arrival.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
     except BaseException:

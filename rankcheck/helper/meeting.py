@@ -16,6 +16,7 @@ from rankcheck.helper.addresses import LOOPBACK
 from rankcheck.helper.tcp import Endpoint
 from rankcheck.store import Store
 
+WORLD = "world"  # the topic of the meeting at which a default group starts
 _JUDGE_SECONDS = 5.0
 
 

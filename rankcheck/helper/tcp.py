@@ -38,6 +38,9 @@ class Endpoint:
     port: int
     token: bytes
 
+    def greeting_from(self, rank: int) -> bytes:
+        return _GREETING.pack(self.token, rank)
+
 
 class TcpTransport:
     """Not thread-safe, except that one thread may be in `wait` while another does anything else."""
@@ -186,7 +189,7 @@ class TcpTransport:
         except OSError:
             self._unreachable[peer] = (time.monotonic() + _REDIAL_SECONDS, unsent)
             return
-        link.unsent = bytearray(_GREETING.pack(endpoint.token, self.rank)) + unsent
+        link.unsent = bytearray(endpoint.greeting_from(self.rank)) + unsent
         self._links[link.fd] = self._routes[peer] = link
         self._poller.register(link.fd, _READ_OR_WRITE)
         code = link.socket.connect_ex(where)

@@ -20,6 +20,7 @@ from typing import Any, Final
 
 import msgpack
 
+from rankcheck._threads import own_thread
 from rankcheck.errors import DistNetworkError
 from rankcheck.store.frames import READ_BYTES, FrameDecoder
 from rankcheck.store.table import BLOCKING, MOST_BYTES, Table
@@ -29,7 +30,6 @@ DONE: Final = 0
 TIMED_OUT: Final = 1
 REFUSED: Final = 2
 
-_THREAD_NAME = "rankcheck"  # wrapper.introspect.OWN_THREAD: this thread cannot break a deadlock
 _MOST_STRANGERS = 256
 _LONGEST_POLL = 3600.0
 
@@ -65,7 +65,7 @@ class Server:
         self._poller = select.poll()
         for own in (self._listener, self._stop_reader):
             self._poller.register(own, select.POLLIN)
-        self._thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
+        self._thread = own_thread(self._serve)
         _RUNNING.add(self)
         self._thread.start()
 

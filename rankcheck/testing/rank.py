@@ -28,6 +28,7 @@ from rankcheck.errors import DesyncError
 from rankcheck.report.files import write_whole
 from rankcheck.testing import cargo, expecting
 from rankcheck.testing.marker import Wanted
+from rankcheck.wrapper.process_host import exit_now, flush_output
 
 ADAPTERS = {variables.GLOO: "rankcheck.backends.torch.local", variables.EMBEDDED: "rankcheck.distributed"}
 PASSED, FAILED, STOPPED, SKIPPED, XFAILED = "passed", "failed", "stopped", "skipped", "xfailed"
@@ -67,7 +68,7 @@ def become_rank(order: Order, item: Any, rank: int) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        _exit(1)
+        exit_now(1)
 
 
 def _settle_in(order: Order, rank: int) -> None:
@@ -123,11 +124,11 @@ class _Rank:
                 self._item.obj(**arguments)
         except BaseException as error:
             if os.getpid() != pid:  # the test has forked, and this is its child
-                _exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
+                exit_now(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
             self._end_with(error)
         self._leave()
         self._finish(PASSED)
-        _exit(0)
+        exit_now(0)
 
     def _join(self) -> None:
         order = self._order
@@ -148,7 +149,7 @@ class _Rank:
         if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
             self._finish(SKIPPED if isinstance(error, pytest.skip.Exception) else XFAILED, error.msg or "")
             self._leave()  # second, so that the reason is known before any rank misses this one
-            _exit(0)
+            exit_now(0)
         info = pytest.ExceptionInfo.from_exception(error)
         summary, text = info.exconly(tryshort=True), str(self._item.repr_failure(info))
         self._finish(STOPPED if _follows_from_a_report(error) else FAILED, summary, text, _pickled(error))
@@ -161,7 +162,7 @@ class _Rank:
     def _finish(self, outcome: str, summary: str = "", text: str = "", error: bytes = b"") -> None:
         for each in self._warnings:
             sys.stderr.write(warnings.formatwarning(each.message, each.category, each.filename, each.lineno))
-        _flush()
+        flush_output()
         # Torch imports parts of itself on first use, which takes seconds for DDP or an optimizer.
         imported = tuple(name for name in list(sys.modules) if name.startswith("torch.") and name not in self._modules)
         result = RankResult(outcome, summary, text, error, imported)
@@ -178,15 +179,3 @@ def _pickled(error: BaseException) -> bytes:
         return pickle.dumps(error)
     except Exception:
         return b""
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
-def _exit(status: int) -> NoReturn:
-    """End without running pytest's exit handlers."""
-    _flush()
-    os._exit(status)

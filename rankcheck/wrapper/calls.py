@@ -17,6 +17,7 @@ from rankcheck.helper.meeting import stable_hash
 from rankcheck.report import Report
 from rankcheck.wrapper.sites import Site
 
+MOST_REQUESTS = 512  # that an adapter keeps for one group
 COLLECTIVE_HOLD = 1.0
 TRANSFER_HOLD = 0.25  # shorter, since two ranks that both start with irecv must each sit this out
 

@@ -8,8 +8,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
-from rankcheck.diagnosis.departures import MONITORED_BARRIER
-from rankcheck.diagnosis.records import AGREED, ASYNC, BLOCKING, CREATE, DISPUTED, Ending
+from rankcheck.diagnosis.records import AGREED, ASYNC, BLOCKING, CREATE, DISPUTED, MONITORED_BARRIER, Ending
 from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.helper.meeting import stable_hash
 from rankcheck.wrapper import labels

@@ -266,7 +266,7 @@ class Engine:
             case ("verdict", verdict):
                 self.verdicts.carry_out(unpack(Verdict, verdict))
             case ("said", topic):
-                self.inquiry.remember(topic)
+                self.inquiry.note_said(topic)
             case ("stand_down", reason):
                 self.stand_down(reason)
             case ("unwrap", number) if number in self.ledger.groups:

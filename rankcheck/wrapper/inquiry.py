@@ -18,7 +18,7 @@ from rankcheck.helper.survey import Results, Surveys
 from rankcheck.wrapper.host import Host
 from rankcheck.wrapper.ledger import Ledger
 from rankcheck.wrapper.roster import Roster
-from rankcheck.wrapper.verdicts import Verdicts
+from rankcheck.wrapper.verdicts import Verdicts, remember
 
 MOST_DETAILED = 64
 _MOST_OF_A_KIND = 8
@@ -37,7 +37,7 @@ def rest_between_surveys(size: int) -> float:
 
 class Inquiry:
     def __init__(self, ledger: Ledger, roster: Roster, surveys: Surveys, verdicts: Verdicts, host: Host) -> None:
-        self.said: dict[int, None] = {}  # the warnings that some rank has given
+        self._said: dict[int, None] = {}  # the warnings that some rank has given
         self._ledger = ledger
         self._roster = roster
         self._surveys = surveys
@@ -130,7 +130,7 @@ class Inquiry:
         return tuple(dict.fromkeys(chosen + further))[:MOST_DETAILED]
 
     def _is_said(self, finding: Finding) -> bool:
-        if finding.kind not in WARNINGS or _topic(finding) not in self.said:
+        if finding.kind not in WARNINGS or _topic(finding) not in self._said:
             return False
         if finding.kind == "let_go":
             self._order(finding)
@@ -161,10 +161,8 @@ class Inquiry:
         # Ranks that have left are told too: one that lingers is waiting for the verdict.
         self._surveys.tell(self._roster.others(), order, self._roster.leaves() | self._ledger.farewells.keys())
 
-    def remember(self, topic: int) -> None:
-        self.said[topic] = None
-        if len(self.said) > _MOST_REMEMBERED:
-            del self.said[next(iter(self.said))]
+    def note_said(self, topic: int) -> None:
+        remember(self._said, topic, None, _MOST_REMEMBERED)
 
 
 def _topic(finding: Finding) -> int:

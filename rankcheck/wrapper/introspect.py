@@ -10,6 +10,7 @@ from collections.abc import Callable
 from itertools import islice
 from types import FrameType
 
+from rankcheck._threads import OWN_THREAD
 from rankcheck.diagnosis.frameworks import BACKWARD
 from rankcheck.diagnosis.records import ASYNC, Ending, Scope, Wait
 from rankcheck.errors import DesyncError
@@ -19,7 +20,6 @@ from rankcheck.wrapper.frames import describe, for_reading, is_users, module_of,
 from rankcheck.wrapper.ledger import Ledger
 from rankcheck.wrapper.secrets import MASK, is_secret_name, scrub
 
-OWN_THREAD = "rankcheck"
 _EXECUTOR = "concurrent.futures.thread"
 _MOST_SCOPES = 3
 _MOST_VARIABLES = 100

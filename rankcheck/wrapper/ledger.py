@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
-from rankcheck.diagnosis.alignment import follows_routine
+from rankcheck.diagnosis.alignment import MOST_SPLITS, follows_routine
 from rankcheck.diagnosis.records import AGREED, CREATE, DISPUTED, Creation, Ending, Split
 from rankcheck.settings import Settings
 from rankcheck.wrapper.calls import Call, Caller, Group
 from rankcheck.wrapper.sites import Site
 
 HISTORY = 256
-_MOST_SPLITS = 256
 _MOST_RETIRED = 64
 _MOST_COUNTED = 4096
 
@@ -91,10 +90,10 @@ class Ledger:
         if known := self.splits.get(key):
             known[2][0] += 1
             return
-        if len(self.splits) >= _MOST_SPLITS:  # a shift makes ever new pairs; the early ones explain it
+        if len(self.splits) >= MOST_SPLITS:  # a shift makes ever new pairs; the early ones explain it
             live = {channel.id for group in self.groups.values() for channel in group.channels.values()}
             self.splits = {key: entry for key, entry in self.splits.items() if key[0] in live}
-            if len(self.splits) >= _MOST_SPLITS:
+            if len(self.splits) >= MOST_SPLITS:
                 return
         sites = [c.site.key for c in self.history if c.channel is call.channel and c.serial <= call.serial]
         split = Split(*key, other_rank, call.request.op, call.sequence, usual=follows_routine(sites))

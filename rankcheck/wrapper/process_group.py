@@ -10,17 +10,15 @@ from datetime import timedelta
 from typing import Any
 
 from rankcheck.diagnosis.activities import DEFAULT_GROUP
-from rankcheck.diagnosis.departures import MONITORED_BARRIER
-from rankcheck.diagnosis.records import ASYNC, BLOCKING
+from rankcheck.diagnosis.records import ASYNC, BLOCKING, MONITORED_BARRIER
 from rankcheck.errors import DistBackendError
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
 from rankcheck.store.client import seconds_of
 from rankcheck.wrapper.array_calls import Array, ArrayCall, ArrayMethods, Work, device_of
-from rankcheck.wrapper.calls import Call, Request
+from rankcheck.wrapper.calls import MOST_REQUESTS, Call, Request
 from rankcheck.wrapper.checked_group import CheckedGroup, group_id
 from rankcheck.wrapper.session import Session
 
-_MOST_REQUESTS = 512
 _made: weakref.WeakKeyDictionary[Session, Counter[tuple[str, tuple[int, ...]]]] = weakref.WeakKeyDictionary()
 
 
@@ -93,7 +91,7 @@ class ProcessGroupWrapper(CheckedGroup, ArrayMethods):
         key = (call.form, arguments, lane, async_op, call.peer, call.tag, call.timeout, call.batched)
         if request := self._array_requests.get(key):
             return request
-        if len(self._array_requests) >= _MOST_REQUESTS:
+        if len(self._array_requests) >= MOST_REQUESTS:
             self._array_requests.clear()
         request = self._array_requests[key] = Request(
             describe_call(call.form, arguments),

@@ -42,11 +42,16 @@ def note_fault(report: Report) -> None:
         note_outcome("fault", report=json.loads(report.to_json()))
 
 
-def exit_now() -> NoReturn:
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(1)
+
+
+def exit_now(status: int = 1) -> NoReturn:
+    """End without running exit handlers."""
+    flush_output()
+    os._exit(status)
 
 
 class ProcessHost:

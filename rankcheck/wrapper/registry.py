@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,13 +77,8 @@ def listings() -> Iterator[Listing]:
 def answer_status(engine: Engine, reply: Callable[[bytes], None]) -> None:
     def send(evidence: Evidence) -> None:
         cards = tuple(replace(card, endpoint=None) for card in evidence.cards.values())
-        reply(
-            pack(
-                _Reply(
-                    evidence.job, evidence.settings.mode, tuple(evidence.states.values()), tuple(evidence.gone), cards
-                )
-            )
-        )
+        states = tuple(evidence.states.values())
+        reply(pack(_Reply(evidence.job, evidence.settings.mode, states, tuple(evidence.gone), cards)))
 
     if engine.off:
         reply(pack(_Reply(engine.roster.job, "off")))
@@ -96,7 +90,7 @@ def ask_status(listing: Listing, seconds: float) -> Evidence:
     """Have a rank survey its job. Raise ConnectionError if it has ended, TimeoutError if it is frozen."""
     endpoint, decoder = listing.endpoint, FrameDecoder()
     with socket.create_connection((endpoint.address, endpoint.port), seconds) as connection:
-        connection.sendall(struct.pack("<16si", endpoint.token, GUEST) + pack((STATUS,)))
+        connection.sendall(endpoint.greeting_from(GUEST) + pack((STATUS,)))
         while data := connection.recv(1 << 16):
             try:
                 replies = [unpack(_Reply, message[1]) for message in decoder.feed(data) if message[0] == STATUS]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TypeVar
 
+from rankcheck._threads import own_thread
 from rankcheck.diagnosis.traces import FORMAT, Header
 from rankcheck.errors import ERROR_FOR_KIND, DesyncError, DistError, NotCheckedError, also
 from rankcheck.helper.meeting import Card
@@ -22,7 +23,6 @@ from rankcheck.report import Report
 from rankcheck.settings import Settings
 from rankcheck.wrapper.engine import Engine
 from rankcheck.wrapper.frames import module_of
-from rankcheck.wrapper.introspect import OWN_THREAD
 from rankcheck.wrapper.process_host import Library, ProcessHost
 from rankcheck.wrapper.registry import Listing, answer_status
 from rankcheck.wrapper.sites import Sites
@@ -57,7 +57,7 @@ class Session:
         self._followers = 0
         self._broken_early: list[int] = []
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name=OWN_THREAD, daemon=True)
+        self._thread = own_thread(self._serve)
 
     def start(self) -> None:
         if not self._thread.ident:

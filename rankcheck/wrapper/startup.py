@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Sequence
 
-from rankcheck._console import say
+from rankcheck._console import counted, say
 from rankcheck._ranks import name_ranks
 from rankcheck._version import VERSION
 from rankcheck.diagnosis.records import OPEN
 from rankcheck.errors import DistNetworkError, NotCheckedError
 from rankcheck.helper.addresses import choose_address, network_identity
-from rankcheck.helper.meeting import Card, Decision, Meeting
+from rankcheck.helper.meeting import WORLD, Card, Decision, Meeting
 from rankcheck.report.files import output_folder
 from rankcheck.settings import Settings
 from rankcheck.store import Store
@@ -141,8 +141,7 @@ class Arrival:
         global _announced
         session, engine = self._session, self._session.engine
         if not _announced and session.rank == min(self._members):
-            size = len(self._members)
-            say(f"checking {size} rank{'s' * (size != 1)} in {session.settings.mode} mode")
+            say(f"checking {counted(len(self._members), 'rank')} in {session.settings.mode} mode")
         _announced = True
         if session.listing or not session.endpoint:
             return
@@ -170,7 +169,7 @@ def connect(
     """Meet ranks 0 to `size` - 1 through a store. If they go unchecked, the session checks nothing."""
     session = Session(rank, size, settings, library or Library())
     try:
-        arrival = Arrival(session, store, "world", range(size), master, timeout)
+        arrival = Arrival(session, store, WORLD, range(size), master, timeout)
         if arrival.complete("did not switch rankcheck on") is None:
             session.close()
     except BaseException:

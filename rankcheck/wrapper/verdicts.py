@@ -21,6 +21,7 @@ _STUCK_SECONDS = 3.0
 _WATCH_SECONDS = 1.0
 _MOST_REMEMBERED = 64
 _Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Verdicts:
         ledger = self._ledger
         report = self.latest = self._publish(verdict)
         if verdict.round:
-            _remember(self.stopped_rounds, verdict.round, report)
+            remember(self.stopped_rounds, verdict.round, report)
         if verdict.ends_job and not self.ends_job:
             self.ends_job = self.owed = report
             self._stopped_at = ledger.clock()
@@ -135,13 +136,14 @@ class Verdicts:
         own = self._snapshots.take(HISTORY, with_locals=True)
         departed = [unpack(RankState, state) for state in self._ledger.farewells.values()]
         report = self._host.publish(verdict.report, occasion, [own, *departed])
-        _remember(self._published, report.id, report)
+        remember(self._published, report.id, report)
         if not verdict.recoverable:
             self._fatal.append((now, report))
         return report
 
 
-def _remember(table: dict[_Key, Report], key: _Key, report: Report) -> None:
-    table[key] = report
-    if len(table) > _MOST_REMEMBERED:
+def remember(table: dict[_Key, _Value], key: _Key, value: _Value, most: int = _MOST_REMEMBERED) -> None:
+    """Add to a table, and forget its oldest entry if it has more than `most`."""
+    table[key] = value
+    if len(table) > most:
         del table[next(iter(table))]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rankcheck.distributed as dist
-from rankcheck.wrapper.introspect import OWN_THREAD
+from rankcheck._threads import OWN_THREAD
 from tests.embedded.conftest import on_threads, raises
 
 BRIEF = timedelta(milliseconds=100)

@@ -14,9 +14,9 @@ import msgpack
 import pytest
 
 from rankcheck import DistNetworkError, DistStoreError
+from rankcheck._threads import OWN_THREAD
 from rankcheck.store import HashStore, PrefixStore, TCPStore, store_barrier, table
 from rankcheck.store.server import GREETING
-from rankcheck.wrapper.introspect import OWN_THREAD
 from tests.jobs import free_port
 
 HOST = "127.0.0.1"

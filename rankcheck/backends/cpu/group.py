@@ -47,7 +47,7 @@ class ProcessGroup(ArrayMethods):
         try:
             self._connect(store, pg_options)
         except BaseException:
-            self._shut_backends_down()
+            self.shutdown()
             raise
 
     def rank(self) -> int:
@@ -68,7 +68,10 @@ class ProcessGroup(ArrayMethods):
 
     def shutdown(self) -> None:
         """Leave the group, and close its connections."""
-        self._shut_backends_down()
+        self._is_shut_down = True
+        while self._backends:
+            if hasattr(backend := self._backends.popitem()[1], "shutdown"):
+                backend.shutdown()
 
     def __repr__(self) -> str:
         return f"<ProcessGroup {self._config}, rank {self._rank} of {self._size}>"
@@ -83,12 +86,6 @@ class ProcessGroup(ArrayMethods):
             place = (self._rank, self._size, self.timeout, self.group_name, list(self._global_ranks))
             with store_errors() if name in (Backend.EMBEDDED, Backend.GLOO) else contextlib.nullcontext():
                 self._backends[name] = make_backend(name, BackendOptions(PrefixStore(name, store), *place), pg_options)
-
-    def _shut_backends_down(self) -> None:
-        self._is_shut_down = True
-        while self._backends:
-            if hasattr(backend := self._backends.popitem()[1], "shutdown"):
-                backend.shutdown()
 
     def _submit(self, call: ArrayCall, async_op: bool) -> Work:
         backend = self._backends[self._route(call)]

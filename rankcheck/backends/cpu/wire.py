@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from rankcheck._records import pack, unpack
+from rankcheck._threads import own_thread
 from rankcheck.backends.cpu.algorithms import Steps
 from rankcheck.backends.cpu.exchanges import WAKE, Exchanges, Operation
 from rankcheck.errors import DistBackendError, DistError, DistNetworkError
@@ -20,7 +21,6 @@ from rankcheck.settings import Settings
 from rankcheck.store import Store
 from rankcheck.store.client import seconds_of
 from rankcheck.store.prefix import host_of
-from rankcheck.wrapper.introspect import OWN_THREAD
 
 _TIDY_SECONDS = 1.0
 _FLUSH_SECONDS = 1.0
@@ -42,7 +42,7 @@ class Wire:
         except BaseException:
             transport.close()
             raise
-        self._thread = threading.Thread(target=self._serve, name=OWN_THREAD, daemon=True)
+        self._thread = own_thread(self._serve)
         self._thread.start()
         _open.add(self)
 

@@ -9,14 +9,13 @@ import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name
-from rankcheck.diagnosis.records import ASYNC, BLOCKING, STREAM
+from rankcheck.diagnosis.records import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM
 from rankcheck.fingerprint import Arguments, describe_call
-from rankcheck.wrapper.calls import Request
+from rankcheck.wrapper.calls import MOST_REQUESTS, Request
 from rankcheck.wrapper.process_group import ProcessGroupWrapper
 from rankcheck.wrapper.session import Session
 
 FAKE = "fake"
-_MOST_REQUESTS = 512
 _TAGLESS = ("nccl", "xccl")
 _plain_wait: Callable[..., Any] = dist.Work.wait
 
@@ -37,7 +36,7 @@ class TorchGroup(ProcessGroupWrapper):
         self.group.interrupt = self._interrupt
 
     def learn(self, key: tuple[Any, ...], op: Op, arguments: Sequence[Any], style: str) -> Request | None:
-        if len(self.requests) >= _MOST_REQUESTS:
+        if len(self.requests) >= MOST_REQUESTS:
             self.requests.clear()
         request = self.requests[key] = self._describe(op, arguments, style)
         return request
@@ -68,7 +67,7 @@ class TorchGroup(ProcessGroupWrapper):
             backend=str(backend),
         )
         on_device = device != "cpu" and backend != "gloo"
-        monitored = op.form == "monitored_barrier"
+        monitored = op.form == MONITORED_BARRIER
         synchronous = style == "blocking" or named.get("async_op") is False or monitored
         moves_nothing = bool(own) and not op.is_transfer and not any(t.numel() for t in (*own, *whole))
         if not synchronous or moves_nothing:

@@ -14,16 +14,16 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rankcheck._ranks import name_ranks
+from rankcheck._threads import OWN_THREAD
 from rankcheck.diagnosis.activities import users_frames
 from rankcheck.errors import DesyncTimeoutError, also
-from rankcheck.helper.meeting import Meeting
+from rankcheck.helper.meeting import WORLD, Meeting
 from rankcheck.report import Report, files
 from rankcheck.report.parts import Activity
 from rankcheck.settings import Settings
-from rankcheck.wrapper.introspect import OWN_THREAD, stack_of
+from rankcheck.wrapper.introspect import stack_of
 from rankcheck.wrapper.process_host import note_fault
 
-WORLD = "world"
 _USUAL_SKEW_SECONDS = 5.0  # a client that comes before its store backs off for seconds
 _Result = TypeVar("_Result")
 

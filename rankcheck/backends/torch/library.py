@@ -48,13 +48,6 @@ def connect_to_store(host: str, port: int, timeout: timedelta) -> Store:
     return store
 
 
-def master_of(store: Any) -> str:
-    """Return the host of a job's store, or "" if it has none."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return str(store.host) if isinstance(store, dist.TCPStore) else ""
-
-
 def why_unseen(group: Any) -> str:
     """Say why a group's calls would not pass through the hook, or return "" if they do."""
     kind = type(group)

@@ -15,11 +15,13 @@ from rankcheck._console import say
 from rankcheck.backends.torch import hook, internals, latecomers
 from rankcheck.backends.torch.group import FAKE, TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
-from rankcheck.backends.torch.library import LIBRARY, master_of, why_unseen
+from rankcheck.backends.torch.library import LIBRARY, why_unseen
 from rankcheck.diagnosis.activities import DEFAULT_GROUP
 from rankcheck.errors import NotCheckedError, also
+from rankcheck.helper.meeting import WORLD
 from rankcheck.report import Report
 from rankcheck.settings import Settings
+from rankcheck.store.prefix import host_of
 from rankcheck.wrapper.checked_group import note_creation
 from rankcheck.wrapper.leaving import leave
 from rankcheck.wrapper.process_host import note_outcome
@@ -97,7 +99,7 @@ def _meet(session: Session, inner: Any, topic: str, members: Sequence[int], why_
     store, meeting = inner.get_group_store(), None
     try:
         timeout = None if problem else internals.timeout_of(inner)
-        meeting = Arrival(session, store, topic, members, master_of(store), timeout, problem).complete(why_absent)
+        meeting = Arrival(session, store, topic, members, host_of(store), timeout, problem).complete(why_absent)
     finally:
         if meeting is None and session is not _state.session:
             session.close()
@@ -150,10 +152,8 @@ def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) 
         return made
     session, members = Session(spec.rank, spec.size, settings, LIBRARY), range(spec.size)
     try:
-        master = master_of(spec.store)
-        arrival = Arrival(
-            session, spec.store, latecomers.WORLD, members, master, spec.timeout, internals.what_is_missing()
-        )
+        problem = internals.what_is_missing()
+        arrival = Arrival(session, spec.store, WORLD, members, host_of(spec.store), spec.timeout, problem)
         meeting = arrival.meeting
         made = latecomers.watch(meeting, spec.store, settings, spec.timeout or 0, make) if meeting else make()
         if reason := why_unseen(made[0]):
