@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from rankcheck._launch.environment import reserved_port
 
 CHECKERS = {
     "unchecked": {},
@@ -52,9 +53,7 @@ def turns() -> Iterator[str]:
 
 @contextlib.contextmanager
 def launch(module: str, arguments: list[str], size: int, checker: str) -> Iterator[Ranks]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a") as log:
+    with reserved_port() as port, tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a") as log:
         environment = {name: value for name, value in os.environ.items() if "RANKCHECK" not in name}
         environment |= (
             CHECKERS[checker] | {"RANKCHECK_DIR": folder} if "RANKCHECK" in CHECKERS[checker] else CHECKERS[checker]

@@ -4,18 +4,23 @@ It reads one request a line. A rank leaves the loop and runs its script as the m
 ends as a fresh interpreter would.
 """
 
+import gc
 import json
 import os
 import runpy
 import signal
 import sys
 
+import pytest  # noqa: F401
 import torch._dynamo  # DDP loads it, which takes seconds
 import torch.distributed
 import torch.nn  # noqa: F401
 
+import rankcheck.backends.torch  # noqa: F401
+
 
 def serve():
+    gc.freeze()  # or each rank's collections copy every page of torch's objects
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         request = json.loads(line)

@@ -1,5 +1,6 @@
 """Real jobs whose ranks disagree on a collective."""
 
+from rankcheck.testing import expect_desync
 from tests.programs import DDP, both_modes, dist, nn, os, pytest, rankcheck, time, timedelta, torch
 
 
@@ -46,6 +47,26 @@ def test_every_collective_has_a_rule_and_the_group_survives_a_caught_mismatch(ru
     job = run(program, 3)
     assert job.codes == [0, 0, 0] and job.output.count("Nothing was sent") == 20, job.output
     assert len(list(job.folder.glob("out/report*.json"))) == 20
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_a_repeated_call_is_told_by_its_reduce_op_however_that_is_given(rank):
+    import torch
+    import torch.distributed as dist
+
+    ways = [
+        lambda op: dist.all_reduce(torch.ones(2), op),
+        lambda op: dist.all_reduce(torch.ones(2), dist.ReduceOp(op)),
+        lambda op: dist.group.WORLD.allreduce([torch.ones(2)], op).wait(),
+        lambda op: dist.reduce(torch.ones(2), 0, op),
+        lambda op: dist.reduce_scatter(torch.ones(2), [torch.ones(2)] * 2, op),
+    ]
+    for way in ways:
+        way(dist.ReduceOp.SUM)
+        way(dist.ReduceOp.MAX)
+        with expect_desync("mismatch", fields=["reduce_op"]) as caught:
+            way(dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
+        assert [side.value for side in caught.report.differences[0].values] == ["sum", "max"]
 
 
 @both_modes

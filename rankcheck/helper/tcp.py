@@ -26,7 +26,8 @@ _STRANGER_SECONDS = 30.0
 _REDIAL_SECONDS = 1.0
 _DIAL_MILLISECONDS = 5  # long enough for a data centre, so the first message leaves with its call
 _SPIN_SECONDS = 0.0003
-_SPIN_PAUSE_SECONDS = 0.1
+_SHORTEST_SPIN_PAUSE = 0.02
+_LONGEST_SPIN_PAUSE = 10.0
 _READ, _READ_OR_WRITE = select.POLLIN, select.POLLIN | select.POLLOUT
 
 Events = list[tuple[int, int]]
@@ -53,6 +54,7 @@ class TcpTransport:
         self.cut_off: set[int] = set()
         self.has_spare_cores = False
         self._may_spin_at = 0.0
+        self._spin_pause = _SHORTEST_SPIN_PAUSE
         self._most_unsent_bytes = most_unsent_bytes
         self._token = os.urandom(16)
         self._pack = msgpack.Packer().pack
@@ -122,7 +124,9 @@ class TcpTransport:
             os.sched_yield()
             now = time.monotonic()
         if now - began > 4 * _SPIN_SECONDS:  # the core was wanted, and each yield then costs a time slice
-            self._may_spin_at = now + _SPIN_PAUSE_SECONDS
+            again = began - self._may_spin_at < self._spin_pause
+            self._spin_pause = min(4 * self._spin_pause, _LONGEST_SPIN_PAUSE) if again else _SHORTEST_SPIN_PAUSE
+            self._may_spin_at = now + self._spin_pause
         return []
 
     def everything(self) -> Events:

@@ -75,11 +75,11 @@ class Engine:
         group.broken_by = self.verdicts.ends_job
         return group
 
-    def greet(self, meeting: int, members: Sequence[int]) -> Call:
+    def greet(self, meeting: int, members: Sequence[int], sequence: int) -> Call:
         """Start an all-gather that only proves that the members reach each other. No survey sees it."""
         group = Group(meeting, "", members, self.ledger.rank, None)
         channel = group.channel("hello")
-        channel.count = 1
+        channel.count = sequence
         call = Call(0, group, channel, Request(CollectiveFingerPrint(op="hello"), 0), Site(()), 0, 0.0)
         self.collectives.post(call)
         return call

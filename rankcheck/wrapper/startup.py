@@ -14,6 +14,7 @@ from rankcheck._version import VERSION
 from rankcheck.diagnosis.records import OPEN
 from rankcheck.errors import DistNetworkError, NotCheckedError
 from rankcheck.helper.addresses import choose_address, network_identity
+from rankcheck.helper.allgather import Route
 from rankcheck.helper.meeting import WORLD, Card, Decision, Meeting
 from rankcheck.report.files import output_folder
 from rankcheck.settings import Settings
@@ -108,34 +109,48 @@ class Arrival:
             on_this_host = [card.host for card in decision.cards].count(socket.gethostname())
             transport.has_spare_cores = on_this_host <= (os.cpu_count() or 1)
             session.engine.roster.add(decision.cards, decision.id, whole)
-            hello = session.engine.greet(decision.id, self._members)
         deadline = time.monotonic() + min(_HELLO_SECONDS + len(self._members) / 100, 0.8 * self._budget)
-        route = hello.group.route
+        route = Route(session.rank, self._members)
         neighbours = {*route.parent, *route.children}
-
-        def pending() -> bool:
-            return hello.status == OPEN and neighbours.isdisjoint(transport.gone)
-
-        called_off = None
-        while pending() and time.monotonic() < deadline and not called_off:
-            session.wait_while(pending, 0.5 if len(neighbours) < 8 else 2.0)
-            called_off = meeting.called_off() if pending() else None
-        if hello.status != OPEN and not session.engine.off:
+        # The first round proves that this rank hears the others, and the second that every rank does.
+        if all(self._greet(meeting, decision.id, sequence, neighbours, deadline) for sequence in (1, 2)):
             session.id = decision.id if whole else session.id
             return decision
-        with session.lock:
-            unreached = neighbours & transport.gone or neighbours.difference(transport.connected()) or neighbours
-            endpoint = transport.endpoints[min(unreached)]
-            reason = session.engine.off or (
-                f"rank {session.rank} cannot reach the helper of {name_ranks(unreached)} at {endpoint.address} port "
-                f"{endpoint.port}. Open RANKCHECK_PORTS in the firewall, or set RANKCHECK_SOCKET_IFNAME"
-            )
-        if unreached == neighbours and len(neighbours) > 1 and not called_off:
-            time.sleep(0.05 * self._budget)  # a rank that knows which peer is at fault should speak first
-        refusal = called_off or meeting.call_off(reason)
+        refusal = meeting.called_off() or meeting.call_off(self._why_unreached(neighbours))
         with session.lock:
             session.engine.stand_down(refusal.refusal, quietly=True)
         return refusal
+
+    def _greet(self, meeting: Meeting, number: int, sequence: int, neighbours: set[int], deadline: float) -> bool:
+        """Say whether an all-gather among the members has come through."""
+        session, engine = self._session, self._session.engine
+        with session.lock:
+            hello = engine.greet(number, self._members, sequence)
+
+        def pending() -> bool:
+            lost = (neighbours & session.transport.gone).difference(engine.ledger.farewells)
+            return hello.status == OPEN and not lost and not engine.off
+
+        while pending() and time.monotonic() < deadline:
+            session.wait_while(pending, 0.5 if len(neighbours) < 8 else 2.0)
+            if pending() and meeting.called_off():
+                break
+        return hello.status != OPEN and not engine.off
+
+    def _why_unreached(self, neighbours: set[int]) -> str:
+        session, transport = self._session, self._session.transport
+        with session.lock:
+            if session.engine.off:
+                return session.engine.off
+            unreached = neighbours & transport.gone or neighbours.difference(transport.connected())
+        if not unreached or (unreached == neighbours and len(neighbours) > 1):
+            time.sleep(0.05 * self._budget)  # a rank that knows which peer is at fault should speak first
+        unreached = unreached or neighbours
+        endpoint = transport.endpoints[min(unreached)]
+        return (
+            f"rank {session.rank} cannot reach the helper of {name_ranks(unreached)} at {endpoint.address} port "
+            f"{endpoint.port}. Open RANKCHECK_PORTS in the firewall, or set RANKCHECK_SOCKET_IFNAME"
+        )
 
     def _begin(self) -> None:
         global _announced

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.ci.conftest import TORCH
+from tests.jobs import free_port
 
 CLEAN, FAILED, BAD_INPUT, DESYNC, UNCHECKED, TIMEOUT = range(6)
 SOUND = "dist.init_process_group()\ndist.all_reduce(ones(2))\n"
@@ -110,8 +111,7 @@ def test_around_torchrun(command, end):
 
 def test_around_a_shell_script(command):
     command.write(SOUND + "print('hello', subprocess.check_output([sys.executable, '-c', 'print(1)']))")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": 2}
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     script = 'echo launching; for r in 0 1; do RANK=$r "$0" train.py & done; wait'
     done = command("run", "--", "sh", "-c", script, sys.executable, **place)
     assert done.returncode == CLEAN and "checked 1 call on 1 group" in done.stderr, done.stderr

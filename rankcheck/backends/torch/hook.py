@@ -39,6 +39,7 @@ def install(adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], o
     if _installed:
         return
     _installed = True
+    internals.learn_reducing_functions()
     for operator in internals.operators():
         if "process_group" in operator.arguments:
             internals.register_kernel(operator.name, _kernel(Op(operator), operator.redispatch, adopt, unwrap))
@@ -69,7 +70,7 @@ def _kernel(
         frame = sys._getframe().f_back
         try:
             style = "batched" if group.open_batch else internals.transfer_style(frame) if is_transfer else ""
-            key = op.signature(arguments, keys, strided, style)
+            key = op.signature(arguments, keys, strided, style, frame)
             request = group.requests.get(key, _UNKNOWN)
             if request is _UNKNOWN:
                 request = group.learn(key, op, arguments, style)

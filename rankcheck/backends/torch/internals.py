@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -41,6 +41,8 @@ _NEEDED = (
 )
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = None  # unreferenced, it would remove its kernels
+_reducing_functions: dict[int, CodeType] = {}  # by id: they pass their argument `op` on as it is
+_reduce_op_codes: dict[int, int] = {}  # by the id of ReduceOp.SUM and the like, which live for ever
 
 
 class Operator(NamedTuple):
@@ -93,6 +95,13 @@ def operators() -> Iterator[Operator]:
             yield Operator(qualified[6:], names, defaults, op._handle.redispatch_boxed)
 
 
+def learn_reducing_functions() -> None:
+    for name in ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"):
+        if code := getattr(inspect.unwrap(getattr(_c10d(), name, print)), "__code__", None):
+            _reducing_functions[id(code)] = code
+    _reduce_op_codes.update((id(op), op.value) for op in dist.ReduceOp.RedOpType.__members__.values())
+
+
 def register_kernel(name: str, kernel: Callable[..., Any]) -> None:
     """Have every call of a c10d op pass through `kernel`, just before the backend's own."""
     global _library
@@ -116,7 +125,12 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
-def reduce_op_code(boxed: Any) -> int:
+def reduce_op_code(boxed: Any, caller: FrameType | None = None) -> int:
+    """Read a call's reduce op. Torch's own function has it at hand, at a quarter of the cost."""
+    if caller is not None and id(caller.f_code) in _reducing_functions:
+        known = _reduce_op_codes.get(id(caller.f_locals.get("op")))
+        if known is not None:
+            return known
     code: int = boxed._get_method("op")()  # a third quicker than `boxed.op()`
     return code
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -67,9 +68,11 @@ class Op:
         self._splits = [index for index, name in enumerate(names) if name in _SPLIT_ARGUMENTS]
         self._operator = operator
 
-    def signature(self, arguments: Sequence[Any], keys: int, strided: bool, style: str) -> tuple[Any, ...]:
+    def signature(
+        self, arguments: Sequence[Any], keys: int, strided: bool, style: str, caller: FrameType | None
+    ) -> tuple[Any, ...]:
         """Return all that a call's request depends on, as cheaply as can be, to look it up by."""
-        reduce_op = None if self.reduce_op is None else reduce_op_code(arguments[self.reduce_op])
+        reduce_op = None if self.reduce_op is None else reduce_op_code(arguments[self.reduce_op], caller)
         parts: tuple[Any, ...] = (self, keys, style, reduce_op, arguments[self._plain])
         for index in self._tensors:
             value = arguments[index]
