@@ -39,6 +39,16 @@ def test_a_rank_that_leaves_is_named(run, how, mode):
     assert report["departure"] == how and report["processes"][0]["pid"] == job.pids[0] and all(job.codes[1:])
 
 
+def test_a_rank_that_is_only_late_is_told_from_one_that_left(run):
+    def program(rank):
+        while rank == 2 and not Path("out/report.json").exists():
+            time.sleep(0.05)
+        if rank == 0:
+            dist.barrier()  # <-
+
+    run(program, 3).assert_fault("missing", suspects=[1], says=["waiting for ranks 1-2", "Also awaited: rank 2"])
+
+
 @both_modes
 def test_an_exception_is_the_headline_though_finally_reached_a_barrier(run, mode):
     def program(rank):

@@ -164,10 +164,12 @@ def _missing(evidence: Evidence, finding: Finding) -> _Parts:
     else:
         whose = f"rank {first.rank}'s " if first.call.is_transfer else ""
         rest = f"in the middle of {whose}{word_call(evidence, first)}"
+    late = [rank for rank in evidence.absent(first) if not evidence.ending(rank, first.call.group)]
     return {
         "headline": f"{_word_departure(endings)} {rest}",
         "departure": next(how for how in ("raised", "killed", "destroyed", "exited") if how in ways),
         "activities": (*describe_endings(evidence, endings), *describe_calls(evidence, finding.calls, True)),
+        "notes": (f"Also awaited: {name_ranks(late)}, not known to have left.",) if late else (),
     }
 
 
