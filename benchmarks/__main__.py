@@ -17,6 +17,7 @@ def plot(figures: list[Figure], path: str) -> None:
         spread = [[f.value - min(f.samples) for f in shown], [max(f.samples) - f.value for f in shown]]
         panel.barh([f.what.rpartition(", ")[2] for f in shown], [f.value for f in shown], xerr=spread, color="#5b8db8")
         panel.set(title=f"{size} ranks", xlabel="µs for a 1 KiB all_reduce")
+        panel.locator_params(axis="x", nbins=5)
         panel.spines[["top", "right"]].set_visible(False)
     pyplot.savefig(path, dpi=110)
 
