@@ -27,10 +27,11 @@ class Parting(NamedTuple):
 
     blocks: tuple[Block, ...]
     in_a_shared_loop: bool
+    is_ahead: bool  # the other call's ranks have yet to come to these blocks, so they cannot have skipped them
 
     @property
     def rank_condition(self) -> Block | None:
-        return next((block for block in self.blocks if block.tests_the_rank), None)
+        return next((block for block in self.blocks if block.tests_the_rank and not self.is_ahead), None)
 
     @property
     def loop(self) -> Block | None:
@@ -52,7 +53,22 @@ def parting(frames: Sequence[Frame], others: Sequence[Frame]) -> Parting | None:
     own, theirs = blocks_around(frames), blocks_around(others)
     if own is None or theirs is None:
         return None
-    return Parting(tuple(b for b in own if b not in theirs), any(b.is_loop and b in theirs for b in own))
+    in_a_shared_loop = any(block.is_loop and block in theirs for block in own)
+    is_ahead = not in_a_shared_loop and _is_further_down(frames, others)
+    return Parting(tuple(block for block in own if block not in theirs), in_a_shared_loop, is_ahead)
+
+
+def _is_further_down(frames: Sequence[Frame], others: Sequence[Frame]) -> bool:
+    caller: Frame | None = None
+    for own, theirs in zip((f for f in reversed(frames) if f.user), (f for f in reversed(others) if f.user)):
+        # A function that its caller does not name may be called from a framework's loop.
+        is_named = f"{own.function}(" in caller.source if caller else own.function == "<module>"
+        if not is_named or (own.file, own.function) != (theirs.file, theirs.function):
+            return False
+        if own.line != theirs.line:
+            return own.line > theirs.line
+        caller = own
+    return False
 
 
 def _is_unchanged(frame: Frame) -> bool:

@@ -149,3 +149,14 @@ def test_a_skipped_backward_under_fsdp_is_not_taken_for_a_skipped_module(run):
                 loss.backward()  # <-
 
     run(program).assert_fault("mismatch", says=["rank 1 skipped backward()"])
+
+
+def test_a_condition_that_the_other_rank_has_yet_to_reach_is_not_blamed(run):
+    def program(rank):
+        for _ in range(4 + rank):
+            dist.all_reduce(torch.ones(2))  # <-
+        if rank == 0 or "EVERYONE" in os.environ:
+            dist.barrier()  # <-
+
+    report = run(program).assert_fault("mismatch", says=["rank 0 left the loop"])
+    assert "condition on the rank" not in report["advice"][0]
