@@ -5,6 +5,7 @@ import pytest
 from rankcheck.diagnosis.records import BLOCKING, STREAM
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
 from rankcheck.helper.allgather import MOST_ROUNDS
+from rankcheck.helper.meeting import Card
 from rankcheck.helper.tree import WIDTH, family
 from rankcheck.report.parts import Frame
 from rankcheck.report.text import MOST_LINES
@@ -119,6 +120,19 @@ def test_ranks_stuck_on_two_backends_of_one_group_disagree_on_device():
     devices = Devices()
     devices.call(0, 0, 1, "cpu", BLOCKING), devices.call(1, 0, 1, "cuda", BLOCKING)
     assert devices.job.run(3).report.fields == ("device",)
+
+
+@pytest.mark.parametrize(("far_host", "seconds"), [("host", 8), ("another", 23)])
+def test_a_rank_lost_in_a_call_gets_time_to_finish_it_if_a_firewall_could_be_the_cause(far_host, seconds):
+    devices = Devices()
+    job = devices.job
+    job.engines[0].roster.cards[1] = Card(1, far_host, 1)
+    call, _ = devices.call(0, 0, 1, "cpu", BLOCKING), devices.call(1, 0, 1, "cpu", BLOCKING)
+    job.run(0.1)
+    assert not job.engines[0].holds(call)  # so rank 0 now waits in the backend
+    job.end(1, "killed")
+    assert not job.run(seconds - 4).reports
+    assert "in the middle of" in job.run(4).report.headline
 
 
 def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped():

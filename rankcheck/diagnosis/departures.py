@@ -111,9 +111,9 @@ def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
         waiters = {posted.rank for posted, _ in waiting}
         dead = tuple({rank for rank in peers if rank not in waiters and _died_in(evidence, rank, first.call, failed)})
         if dead and (failed or first.call.op != CREATE):
-            yield _blame(
-                evidence, key, tuple(posted for posted, _ in waiting), dead, 0.0 if failed else _STUCK_PATIENCE
-            )
+            doubtful = not first.call.on_device and all(_may_be_cut_off(evidence, rank, first.rank) for rank in dead)
+            patience = 0.0 if failed else _CUT_OFF_PATIENCE if doubtful else _STUCK_PATIENCE
+            yield _blame(evidence, key, tuple(posted for posted, _ in waiting), dead, patience)
 
 
 def _died_in(evidence: Evidence, rank: int, call: CallRecord, failed: bool) -> bool:
