@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.jobs import clean_environment, free_port, write_program
-from tests.programs import DDP, dist, nn, os, pytest, rankcheck, threading, time, timedelta, torch
+from tests.programs import DDP, Path, dist, nn, os, pytest, rankcheck, threading, time, timedelta, torch
 
 OFF = {"RANKCHECK": None}
 
@@ -231,6 +231,57 @@ def healthy(rank):
     dist.all_reduce(total := torch.ones(1))
     dist.barrier(dist.new_group())
     assert total.item() == 3
+
+
+@pytest.mark.parametrize("env", [{}, {"RANKCHECK": "watch"}, {"RANKCHECK_SOCKET_IFNAME": "nosuch0"}], ids=str)
+def test_destroyed_groups_are_freed_at_once(run, env):
+    """Gloo's threads end only then, and one that outlives the interpreter can abort the process."""
+
+    def program(rank):
+        import gc
+        import weakref
+
+        gc.disable()
+        dist.init_process_group("gloo")
+        group = dist.new_group()
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+        subgroup, world = weakref.ref(group), weakref.ref(dist.group.WORLD)
+        dist.destroy_process_group(group)
+        del group
+        assert subgroup() is None
+        dist.destroy_process_group()
+        assert world() is None
+
+    job = run(program, init=False, env=env)
+    assert job.codes == [0, 0], job.output
+
+
+def test_no_frame_waits_for_the_garbage_collector(run):
+    """A frame holds its callers' variables, and so the user's tensors."""
+
+    def program(rank):
+        import gc
+        import types
+
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+
+        model = DDP(nn.Linear(64, 64))
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)  # calls from callbacks
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        for _ in range(4):
+            model(torch.ones(64)).sum().backward()
+        while rank == 0 and "rankcheck: warning" not in Path("log").read_text():  # which takes a survey
+            time.sleep(0.1)
+        dist.barrier(dist.new_group())
+        dist.destroy_process_group()
+        gc.collect()
+        frames = [each for each in gc.garbage if isinstance(each, types.FrameType)]
+        assert not frames, frames
+
+    job = run(program, env={"RANKCHECK_WARN_AFTER": "1"})
+    assert job.codes == [0, 0], job.output
 
 
 OBSTACLES = {

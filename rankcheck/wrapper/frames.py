@@ -12,6 +12,7 @@ from functools import lru_cache
 from itertools import takewhile
 from types import FrameType
 
+from rankcheck.diagnosis.frameworks import BACKWARD
 from rankcheck.report.parts import Frame
 from rankcheck.wrapper.secrets import scrub
 
@@ -32,6 +33,11 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = None if _is_launcher(frame) else frame.f_back
+
+
+def threads_in_backward() -> list[tuple[int, FrameType]]:
+    """Return the threads that wait in backward(), each with its innermost frame."""
+    return [pair for pair in sys._current_frames().items() if pair[1].f_code.co_name == BACKWARD]
 
 
 def module_of(frame: FrameType) -> str:

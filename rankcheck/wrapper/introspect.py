@@ -16,7 +16,7 @@ from rankcheck.diagnosis.records import ASYNC, Ending, Scope, Wait
 from rankcheck.errors import DesyncError
 from rankcheck.report.parts import Frame
 from rankcheck.wrapper.calls import Call
-from rankcheck.wrapper.frames import describe, for_reading, is_users, module_of, walk
+from rankcheck.wrapper.frames import describe, for_reading, is_users, module_of, threads_in_backward, walk
 from rankcheck.wrapper.ledger import Ledger
 from rankcheck.wrapper.secrets import MASK, is_secret_name, scrub
 
@@ -32,7 +32,11 @@ Describer = Callable[[object], str | None]  # words a library's own kind of valu
 
 
 def survey_threads(ledger: Ledger) -> tuple[list[Wait], list[str]]:
-    tops = sys._current_frames()
+    # In a variable here, this thread's frame would hold itself, and with it every thread's tensors.
+    return _survey_threads(ledger, sys._current_frames())
+
+
+def _survey_threads(ledger: Ledger, tops: dict[int, FrameType]) -> tuple[list[Wait], list[str]]:
     threads = {thread.ident: thread for thread in threading.enumerate()}
     for ident in [
         ident for ident, caller in list(ledger.callers.items()) if ident not in tops and not caller.waits_for
@@ -153,10 +157,9 @@ def _follows_from_a_report(error: BaseException | None) -> bool:
 
 
 def scopes_of(thread: int, describer: Describer) -> tuple[Scope, ...]:
-    tops = sys._current_frames()
-    frames = list(filter(is_users, walk(tops.get(thread))))
+    frames = list(filter(is_users, walk(sys._current_frames().get(thread))))
     if not frames:  # an autograd thread
-        frames = [f for top in tops.values() if top.f_code.co_name == BACKWARD for f in walk(top) if is_users(f)]
+        frames = [frame for _, top in threads_in_backward() for frame in walk(top) if is_users(frame)]
     return tuple(Scope(frame.f_code.co_name, _plain_values(frame, describer)) for frame in frames[:_MOST_SCOPES])
 
 

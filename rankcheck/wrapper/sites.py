@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from itertools import islice
-from threading import get_ident
 from types import CodeType, FrameType
 
-from rankcheck.diagnosis.frameworks import BACKWARD
 from rankcheck.helper.meeting import stable_hash
 from rankcheck.report.parts import Frame
-from rankcheck.wrapper.frames import describe, for_reading, module_of, walk
+from rankcheck.wrapper.frames import describe, for_reading, module_of, threads_in_backward, walk
 
 _MOST_SITES = 1024
 _FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
@@ -62,12 +59,11 @@ class Sites:
 
     def borrowed(self, start: FrameType | None, comparable: bool) -> tuple[Site, int] | None:
         """Continue a stack that has no user's frame with that of the thread in backward(), if one is."""
-        for thread, top in sys._current_frames().items():
-            if thread != get_ident() and top.f_code.co_name == BACKWARD:
-                frames = [*walk(start), *walk(top)]
-                stack = (comparable, *(n for frame in frames for n in (id(frame.f_code), frame.f_lasti)))
-                known = self._by_stack.get(stack)
-                return known[0] if known else self._learn(stack, frames, comparable), thread
+        for thread, top in threads_in_backward():
+            frames = [*walk(start), *walk(top)]
+            stack = (comparable, *(n for frame in frames for n in (id(frame.f_code), frame.f_lasti)))
+            known = self._by_stack.get(stack)
+            return known[0] if known else self._learn(stack, frames, comparable), thread
         return None
 
     def _learn(self, stack: tuple[int, ...], frames: list[FrameType], comparable: bool) -> Site:

@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 
 def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step: Callable[[], _Result]) -> _Result:
     """Run a step that waits for every rank. Warn if it is slow, and give its timeout a report."""
-    began, frame = time.monotonic(), sys._getframe()
+    began, frames = time.monotonic(), users_frames(stack_of(sys._getframe()))
 
     def describe(client: Any, kind: str) -> Report | None:
         absent = meeting.absent(client)
@@ -39,7 +39,7 @@ def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step
         if not absent:
             return None
         present = tuple(sorted(set(meeting.members).difference(absent)))
-        waiting = Activity(present, "init_process_group", frames=users_frames(stack_of(frame)), waits_for=tuple(absent))
+        waiting = Activity(present, "init_process_group", frames=frames, waits_for=tuple(absent))
         return Report(
             kind,
             f"{kind}: {name_ranks(absent, 'has', 'have')} not reached init_process_group after "

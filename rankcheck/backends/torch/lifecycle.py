@@ -125,9 +125,9 @@ def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
     session = _state.session
     if session is None or not _state.checks_every_group:
         return make()
-    frame = sys._getframe()
+    # This frame is put in no variable: the cycle would keep the group alive after it is destroyed.
     if session.rank not in spec.members:
-        note_creation(session, spec.name, spec.members, 0, frame)
+        note_creation(session, spec.name, spec.members, 0, sys._getframe())
         return make()
     group = None
     with session.guard():
@@ -135,7 +135,7 @@ def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
         group = TorchGroup(session, title, spec.members, _key(spec.name), spec.timeout)
     if group is None:
         return make()
-    made = group.create(spec.name, _connects_at_once(spec), frame, make)
+    made = group.create(spec.name, _connects_at_once(spec), sys._getframe(), make)
     with session.guard():
         if id(made[0]) in hook.checked or why_unseen(made[0]):  # torch may hand back a group that it had
             group.end("unwrapped")
