@@ -65,7 +65,8 @@ def test_a_member_that_meets_new_group_with_a_collective(run, mode):
 
 def test_the_local_synchronization_trap(run):
     def program(rank):
-        dist.new_group([0])
+        if rank == 0:
+            dist.new_group([0], use_local_synchronization=True)
         dist.new_group([0, 1], use_local_synchronization=True)  # <-
 
     run(program).assert_fault("deadlock", says=["use_local_synchronization"])

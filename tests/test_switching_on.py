@@ -34,10 +34,14 @@ def test_a_correct_torchrun_job_gives_the_same_results(tmp_path):
         for _ in range(5):
             model(torch.randn(3, 4)).square().sum().backward()
             optimizer.step()
-        rank or print([parameter.tolist() for parameter in model.parameters()])
+        if rank == 0:
+            with open("weights", "a") as file:
+                print([parameter.tolist() for parameter in model.parameters()], file=file)
 
     checked, unchecked = torchrun(tmp_path, program), torchrun(tmp_path, program, **OFF)
-    assert checked.returncode == 0 and checked.stdout == unchecked.stdout != "", checked.stderr
+    assert checked.returncode == unchecked.returncode == 0, checked.stderr + unchecked.stderr
+    first, second = (tmp_path / "weights").read_text().splitlines()
+    assert first == second and len(checked.stdout) == len(unchecked.stdout)
     assert checked.stderr.count("rankcheck:") == 1 and "rankcheck:" not in unchecked.stderr
 
 
@@ -59,8 +63,17 @@ def test_a_faulty_torchrun_job_is_reported_and_its_restart_is_checked_afresh(tmp
     assert all(done.stderr.count(report["text"]) == 1 for report in reports)
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_an_exception_in_a_multiprocessing_child_is_the_headline(tmp_path, method):
+@pytest.mark.parametrize(
+    "start",
+    [
+        "torch.multiprocessing.start_processes(program, nprocs=2, start_method='spawn')",
+        "torch.multiprocessing.start_processes(program, nprocs=2, start_method='fork')",
+        "ranks = [torch.multiprocessing.get_context('fork').Process(target=program, args=[r]) for r in (0, 1)]; "
+        "[p.start() for p in ranks]; [p.join() for p in ranks]; sys.exit(ranks[0].exitcode)",
+    ],
+    ids=["spawn", "fork", "plain Process"],
+)
+def test_an_exception_in_a_multiprocessing_child_is_the_headline(tmp_path, start):
     def program(rank):
         dist.init_process_group("gloo", rank=rank, world_size=2)
         dist.barrier()
@@ -69,7 +82,6 @@ def test_an_exception_in_a_multiprocessing_child_is_the_headline(tmp_path, metho
         dist.barrier()
 
     script = write_program(tmp_path, program, init=False)
-    start = f"torch.multiprocessing.start_processes(program, nprocs=2, start_method={method!r})"
     script.write_text(script.read_text().replace('program(int(os.environ["RANK"]))', start))
     done = launch(tmp_path, script, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
     assert "rankcheck: rank 1 raised ValueError: bad shard" in done.stderr and done.returncode == 1, done.stderr

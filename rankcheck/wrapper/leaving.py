@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 import threading
+import traceback
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 from rankcheck._console import say
 from rankcheck.diagnosis.records import DISPUTED, Ending
 from rankcheck.report import Report
 from rankcheck.wrapper.calls import Caller
-from rankcheck.wrapper.frames import walk
+from rankcheck.wrapper.frames import module_of, walk
 from rankcheck.wrapper.introspect import describe_ending
 from rankcheck.wrapper.process_host import exit_now, note_outcome
 from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, Session
@@ -22,6 +26,7 @@ _SETTLE_SECONDS = 2.0
 _VERDICT_SECONDS = 8.0
 _LINGER_SECONDS = 1.0
 _LAST_RESORT_SECONDS = 20.0
+_LAST_HANDLERS = (("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap"))
 
 _running: set[Session] = set()
 _registered_in: int | None = None
@@ -113,6 +118,21 @@ def leave_at_exit(session: Session) -> None:
         from multiprocessing.util import Finalize
 
         Finalize(None, _as_a_child_ends, exitpriority=-1000)
+        if sys.version_info >= (3, 12):  # from 3.12.4 on, the exception is gone before finalizers run
+            for name in ("print_exc", "format_exc"):
+                setattr(traceback, name, _noting_a_childs_error(getattr(traceback, name)))
+
+
+def _noting_a_childs_error(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        global _child_error
+        caller = sys._getframe(1)
+        if (module_of(caller), caller.f_code.co_name) in _LAST_HANDLERS:
+            _child_error = sys.exc_info()[1]
+        return function(*args, **kwargs)
+
+    return noting
 
 
 def _at_exit() -> None:
@@ -129,7 +149,7 @@ def _at_exit() -> None:
 def _as_a_child_ends() -> None:
     """Keep the exception, which multiprocessing swallows. A forked child runs no atexit handlers."""
     global _child_error
-    _child_error = sys.exc_info()[1]
+    _child_error = sys.exc_info()[1] or _child_error
     spawned = any(frame.f_code.co_name == "spawn_main" for frame in walk(sys._getframe()))
     if not spawned and all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
         _at_exit()

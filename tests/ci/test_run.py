@@ -96,7 +96,8 @@ def test_torch_is_checked_without_autoload_and_the_users_sitecustomize_still_run
     command.write("print(sys.modules['sitecustomize'].MARK)\n" + MISMATCH.replace("()", "('gloo')"), TORCH)
     done = command("run", "train.py", TORCH_DEVICE_BACKEND_AUTOLOAD=0, PYTHONPATH=command.folder / "site")
     assert done.returncode == DESYNC, done.stderr
-    assert sorted(done.stdout.splitlines()) == ["[rank 0] mine", "[rank 1] mine"]
+    printed = [line for line in done.stdout.splitlines() if "[Gloo]" not in line]  # older torch says that it connected
+    assert sorted(printed) == ["[rank 0] mine", "[rank 1] mine"]
 
 
 @pytest.mark.slow

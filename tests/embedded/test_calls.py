@@ -37,7 +37,8 @@ def test_signatures_begin_as_torchs_do():
         ours, theirs = getattr(dist, name), getattr(torch.distributed, name, None)
         if theirs and (inspect.isfunction(ours) or name == "P2POp"):
             own = [p.name for p in inspect.signature(ours).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-            assert own == list(inspect.signature(theirs).parameters)[: len(own)], name
+            torchs = list(inspect.signature(theirs).parameters)
+            assert own[: len(torchs)] == torchs[: len(own)], name  # each release of torch adds some
 
 
 ROOTED = [

@@ -17,6 +17,7 @@ def results_of(folder, library, mode):
 
 @pytest.fixture(scope="module")
 def on_gloo(tmp_path_factory):
+    pytest.importorskip("torch", "2.13")  # Gloo in 2.10 has no all_to_all to compare with
     return results_of(tmp_path_factory.mktemp("gloo"), "torch", "0")[1]
 
 
