@@ -217,7 +217,7 @@ def _near_miss(evidence: Evidence, one: Posted, two: Posted) -> Iterator[str]:
     if a.op == b.op == CREATE and groups[0].spans == groups[1].spans:
         yield (
             "These ranks make the same group under different names. With use_local_synchronization=True, torch "
-            "derives the name from the number of groups that a rank is in, so that must be equal on all members. "
+            "derives the name from the number of groups that a rank has so far, which must be equal on all members. "
             "Make this group earlier, or let every rank call new_group without that option."
         )
     elif {a.op, b.op} == {"send", "recv"} and a.peer in (two.rank, None) and b.peer in (one.rank, None):
