@@ -34,8 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
     if chosen:
         print(f"{len(chosen)} jobs are running. Choose one with `rankcheck status JOB`:\n{_list(chosen)}")
         return 0
-    if stale := sorted(job for job in ended if job.startswith(arguments.job)):
-        say(f"job {', '.join(stale)} has ended without cleaning up, so it was killed or crashed")
+    for stale in sorted(job for job in ended if job.startswith(arguments.job)):
+        say(f"job {stale} has ended without cleaning up, so it was killed or crashed")
     if jobs:
         say(f"no running job's id starts with {arguments.job!r}. These are running:")
         print(_list(jobs))
