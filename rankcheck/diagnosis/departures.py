@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence, Finding, Posted
 from rankcheck.diagnosis.records import AGREED, BLOCKING, CREATE, MONITORED_BARRIER, OPEN, CallRecord, Wait
@@ -50,12 +50,17 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
     if not failed and is_loose(call) and all(ending is VANISHED for ending in endings.values()):
         yield Finding("release", key, needy)  # they may have done their part and left; the backend knows
         return
-    if not failed and not call.on_device and all(_may_be_cut_off(evidence, peer, rank) for peer in endings):
+    if not failed and _backend_may_refute(evidence, needy[0], endings):
         # Let the backend try: it fails at once if the rank is really dead.
         if not all(posted.call.forwarded for posted in needy):
             yield Finding("release", key, needy)
         key, patience = (key, evidence.states[rank].serial), _CUT_OFF_PATIENCE
     yield _blame(evidence, key, needy, tuple(endings), patience)
+
+
+def _backend_may_refute(evidence: Evidence, posted: Posted, lost: Iterable[int]) -> bool:
+    """Say whether this call could still end, and so show that the ranks which seem dead are alive."""
+    return not posted.call.on_device and all(_may_be_cut_off(evidence, rank, posted.rank) for rank in lost)
 
 
 def _may_be_cut_off(evidence: Evidence, rank: int, seen_from: int) -> bool:
@@ -69,9 +74,9 @@ def _alive_after_all(evidence: Evidence) -> Iterator[Finding]:
     for posted in evidence.calls():
         call = posted.call
         passed = call.completed or evidence.states[posted.rank].serial > call.serial + _CALLS_THAT_PROVE_PROGRESS
-        if passed and call.status == OPEN and not call.on_device and not is_loose(call):
+        if passed and call.status == OPEN and not is_loose(call):
             absent = evidence.absent(posted)
-            if absent and all(_may_be_cut_off(evidence, rank, posted.rank) for rank in absent):
+            if absent and _backend_may_refute(evidence, posted, absent):
                 yield Finding("unheard", absent, (posted,), absent)
                 return
 
@@ -111,7 +116,7 @@ def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
         waiters = {posted.rank for posted, _ in waiting}
         dead = tuple({rank for rank in peers if rank not in waiters and _died_in(evidence, rank, first.call, failed)})
         if dead and (failed or first.call.op != CREATE):
-            doubtful = not first.call.on_device and all(_may_be_cut_off(evidence, rank, first.rank) for rank in dead)
+            doubtful = _backend_may_refute(evidence, first, dead)
             patience = 0.0 if failed else _CUT_OFF_PATIENCE if doubtful else _STUCK_PATIENCE
             yield _blame(evidence, key, tuple(posted for posted, _ in waiting), dead, patience)
 
