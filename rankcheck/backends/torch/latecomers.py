@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -30,7 +31,8 @@ _Result = TypeVar("_Result")
 
 def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step: Callable[[], _Result]) -> _Result:
     """Run a step that waits for every rank. Warn if it is slow, and give its timeout a report."""
-    began, frames = time.monotonic(), users_frames(stack_of(sys._getframe()))
+    began = time.monotonic()
+    frame: FrameType | None = sys._getframe()
 
     def describe(client: Any, kind: str) -> Report | None:
         absent = meeting.absent(client)
@@ -39,7 +41,7 @@ def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step
         if not absent:
             return None
         present = tuple(sorted(set(meeting.members).difference(absent)))
-        waiting = Activity(present, "init_process_group", frames=frames, waits_for=tuple(absent))
+        waiting = Activity(present, "init_process_group", frames=users_frames(stack_of(frame)), waits_for=tuple(absent))
         return Report(
             kind,
             f"{kind}: {name_ranks(absent, 'has', 'have')} not reached init_process_group after "
@@ -85,6 +87,7 @@ def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step
         timer.cancel()
         if timer.ident:
             timer.join(5.0)
+        frame = None  # the cycle would keep the group alive after it is destroyed
 
 
 def host_store(settings: Settings, arguments: dict[str, Any], make: Callable[[], _Result]) -> _Result:
