@@ -41,7 +41,8 @@ def test_a_correct_torchrun_job_gives_the_same_results(tmp_path):
     checked, unchecked = torchrun(tmp_path, program), torchrun(tmp_path, program, **OFF)
     assert checked.returncode == unchecked.returncode == 0, checked.stderr + unchecked.stderr
     first, second = (tmp_path / "weights").read_text().splitlines()
-    assert first == second and len(checked.stdout) == len(unchecked.stdout)
+    assert first == second
+    assert sorted(checked.stdout) == sorted(unchecked.stdout)  # older Gloo prints from each rank, in any order
     assert checked.stderr.count("rankcheck:") == 1 and "rankcheck:" not in unchecked.stderr
 
 

@@ -85,8 +85,9 @@ def test_outcomes(run_tests, preamble, options):
     assert says(ends["test_mismatch"], "failure: rankcheck: rank 2 disagrees on shape", "in test_mismatch")
     assert says(ends["test_assertion"], "failure: rank 1 failed", ">       assert [0, rank == 1]", "At index 1 diff")
     assert "barrier" not in ends["test_assertion"] and "[rank 1] hello" in ends["output"]
-    # The report does not wait for the second rank to reach the barrier, so either may be among the awaited.
     assert says(ends["test_skipped_call"], "failure: rankcheck: rank 1 reached the end of the test", "in barrier")
+    # The report does not wait for a second rank to reach the barrier, so that one may be awaited too.
+    assert re.search(r"waiting for (rank 1|ranks 0-1|ranks 1-2)\n", ends["test_skipped_call"])
     places = [line for line in ends["test_skipped_call"].splitlines() if line.strip().startswith(("at ", "from "))]
     assert places and all("test_it.py" in line for line in places)
 

@@ -38,7 +38,9 @@ def test_signatures_begin_as_torchs_do():
         if theirs and (inspect.isfunction(ours) or name == "P2POp"):
             own = [p.name for p in inspect.signature(ours).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
             torchs = list(inspect.signature(theirs).parameters)
-            assert own[: len(torchs)] == torchs[: len(own)], name  # each release of torch adds some
+            if torch.__version__ < "2.13":  # which lacks some of the last parameters
+                own = own[: len(torchs)]
+            assert own == torchs[: len(own)], name
 
 
 ROOTED = [
