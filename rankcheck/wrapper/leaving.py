@@ -118,7 +118,7 @@ def leave_at_exit(session: Session) -> None:
         from multiprocessing.util import Finalize
 
         Finalize(None, _as_a_child_ends, exitpriority=-1000)
-        if sys.version_info >= (3, 12):  # from 3.12.4 on, the exception is gone before finalizers run
+        if sys.version_info >= (3, 12):  # newer multiprocessing drops the exception before finalizers run
             for name in ("print_exc", "format_exc"):
                 setattr(traceback, name, _noting_a_childs_error(getattr(traceback, name)))
 
