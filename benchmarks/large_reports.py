@@ -4,13 +4,13 @@ import time
 
 from benchmarks.figures import Figure
 from rankcheck.diagnosis.evidence import Evidence
-from rankcheck.diagnosis.examine import examine
-from rankcheck.diagnosis.explain import explain
-from rankcheck.diagnosis.records import DISPUTED, OPEN, CallRecord, Ending, GroupRecord, RankState, SiteRecord, Wait
+from rankcheck.diagnosis.explain.reports import explain_finding
+from rankcheck.diagnosis.find.examine import examine
 from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.fingerprint.model import to_bytes
-from rankcheck.helper.meeting import Card
-from rankcheck.report.parts import Frame
+from rankcheck.model.frames import Frame
+from rankcheck.model.peers import PeerInfo
+from rankcheck.model.records import DISPUTED, OPEN, CallRecord, Ending, GroupRecord, RankState, SiteRecord, Wait
 
 
 def job(size, call_of):
@@ -29,7 +29,7 @@ def job(size, call_of):
         state.serial, state.counts, state.waits = 1, {2: 1}, (Wait((1,)),)
         if rank < 64:
             state.detailed, state.history, state.sites = True, state.calls, sites
-    return Evidence(states, cards={rank: Card(rank, f"node{rank // 8}", 100 + rank) for rank in range(size)})
+    return Evidence(states, peers={rank: PeerInfo(rank, f"node{rank // 8}", 100 + rank) for rank in range(size)})
 
 
 FAULTS = {
@@ -47,7 +47,7 @@ def measure() -> list[Figure]:
         for _ in range(3):
             evidence = fault(10_000)
             started = time.perf_counter()
-            report = explain(evidence, examine(evidence)[0])
+            report = explain_finding(evidence, examine(evidence)[0])
             seconds.append(time.perf_counter() - started)
         lengths.append(len(report.text.splitlines()))
         figures.append(Figure(f"a report on 10,000 ranks: {name}", seconds, "s", 2.0))

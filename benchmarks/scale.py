@@ -13,14 +13,14 @@ import msgpack
 
 from benchmarks.figures import Figure
 from rankcheck import DistStoreError, MismatchError
+from rankcheck.backends.cpu.wrapper import ProcessGroupWrapper
+from rankcheck.engine.calls import Request
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
 from rankcheck.helper.transport import DOWN, SHARE, UP, WITNESS
 from rankcheck.helper.tree import WIDTH
 from rankcheck.settings import Settings
 from rankcheck.store import TCPStore
-from rankcheck.wrapper import ProcessGroupWrapper
-from rankcheck.wrapper.calls import Request
-from rankcheck.wrapper.leaving import leave
+from rankcheck.wrapper.shutdown import leave
 from rankcheck.wrapper.startup import connect
 from tests.simulation import Simulation
 

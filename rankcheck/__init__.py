@@ -14,6 +14,8 @@ from rankcheck._version import VERSION as __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rankcheck._switch import install, unwrap, wrap
+    from rankcheck.backends.cpu import ProcessGroupWrapper
+    from rankcheck.capture import label
     from rankcheck.errors import (
         DeadlockError,
         DesyncError,
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
     )
     from rankcheck.fingerprint import CollectiveFingerPrint
     from rankcheck.report import Report
-    from rankcheck.wrapper import ProcessGroupWrapper, label
 
 __all__ = [
     "CollectiveFingerPrint",
@@ -53,10 +54,10 @@ __all__ = [
 
 _HOMES = {
     "CollectiveFingerPrint": "fingerprint",
-    "ProcessGroupWrapper": "wrapper",
+    "ProcessGroupWrapper": "backends.cpu",
     "Report": "report",
     "install": "_switch",
-    "label": "wrapper",
+    "label": "capture",
     "unwrap": "_switch",
     "wrap": "_switch",
 }

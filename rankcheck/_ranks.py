@@ -7,8 +7,8 @@ from typing import TypeVar
 Spans = tuple[tuple[int, int, int], ...]
 """Ranks in order, as the (start, stop, step) of ranges."""
 
-MOST_RANKS = 1 << 20
-_MOST_RUNS_SHOWN = 6
+MAX_RANKS = 1 << 20
+_MAX_RUNS_SHOWN = 6
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -26,8 +26,8 @@ def to_spans(ranks: Sequence[int]) -> Spans:
 
 @lru_cache(maxsize=256)
 def from_spans(spans: Spans) -> tuple[int, ...]:
-    if sum(abs((stop - start) // (step or 1)) for start, stop, step in spans) > MOST_RANKS:
-        raise ValueError(f"a group of more than {MOST_RANKS} ranks")
+    if sum(abs((stop - start) // (step or 1)) for start, stop, step in spans) > MAX_RANKS:
+        raise ValueError(f"a group of more than {MAX_RANKS} ranks")
     return tuple(rank for span in spans for rank in range(*span))
 
 
@@ -39,8 +39,8 @@ def list_ranks(ranks: Iterable[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    shown = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs[:_MOST_RUNS_SHOWN])
-    rest = sum(b - a + 1 for a, b in runs[_MOST_RUNS_SHOWN:])
+    shown = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs[:_MAX_RUNS_SHOWN])
+    rest = sum(b - a + 1 for a, b in runs[_MAX_RUNS_SHOWN:])
     return f"{shown} and {rest} more" if rest else shown
 
 

@@ -9,15 +9,15 @@ A program is a list of steps for each rank:
 import random
 from collections import Counter, defaultdict
 
-from rankcheck.diagnosis.records import ASYNC, BLOCKING, DISPUTED, Ending
+from rankcheck.engine.calls import Caller, Request
+from rankcheck.engine.engine import Engine
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
-from rankcheck.helper.meeting import Card
 from rankcheck.helper.memory import MemoryNetwork
-from rankcheck.report.parts import Frame
+from rankcheck.model.frames import Frame
+from rankcheck.model.peers import PeerInfo
+from rankcheck.model.records import ASYNC, BLOCKING, DISPUTED, Ending
+from rankcheck.model.sites import Site
 from rankcheck.settings import Settings
-from rankcheck.wrapper.calls import Caller, Request
-from rankcheck.wrapper.engine import Engine
-from rankcheck.wrapper.sites import Site
 
 TICK = 0.05
 
@@ -62,10 +62,10 @@ class Simulation:
         self.network = MemoryNetwork(size)
         self.engines, self._running, self._sites = [], {}, {}
         self._issued = defaultdict(Counter)  # by queue, how many calls each rank has given the backend
-        settings, cards = Settings(mode=mode, warn_after=warn_after), {r: Card(r, "host", r) for r in range(size)}
+        settings, cards = Settings(mode=mode, warn_after=warn_after), {r: PeerInfo(r, "host", r) for r in range(size)}
         for rank in range(size):
             engine = Engine(settings, self.network.transports[rank], SimulatedHost(self, rank), lambda: self.now)
-            engine.roster.cards, engine.roster.ranks, engine.roster.whole = cards, range(size), True
+            engine.roster.peers, engine.roster.ranks, engine.roster.whole = cards, range(size), True
             mine = {n: engine.add_group(n, f"g{n}", m, timeout) for n, m in enumerate(groups) if rank in m}
             self.engines.append(engine)
             self.network.receivers[rank] = engine
@@ -147,14 +147,14 @@ class Simulation:
                 yield True
                 caller.waits_for, call.completed = None, not call.stopped_by
             if call.stopped_by:
-                engine.verdicts.owed, how = None, "raised"
+                engine.verdicts.pending_error, how = None, "raised"
                 break
         ending = engine.ledger.ending = Ending("exited", "DesyncError" * (how == "raised"), ours=how == "raised")
         unsettled = engine.ledger.open.values()
         yield from self._until(lambda: not any(c.completed or c.must_be_matched for c in unsettled), 2)
         yield from self._until(lambda: not any(c.status == DISPUTED for c in unsettled), 8)
         engine.say_farewell(ending)
-        return "raised" if engine.verdicts.owed else how
+        return "raised" if engine.verdicts.pending_error else how
 
     def _until(self, condition, seconds=1e9):
         deadline = self.now + seconds

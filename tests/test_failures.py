@@ -10,7 +10,7 @@ import tracemalloc
 
 import msgpack
 
-from rankcheck.helper.link import FrameDecoder
+from rankcheck.store.frames import FrameDecoder
 from tests.programs import Path, both_modes, dist, os, pytest, sys, time, torch
 
 
@@ -40,14 +40,14 @@ def test_a_full_disk_loses_no_report_and_leaves_no_half_of_one(run, full_disk):
 PLACES = [
     "backends.torch.ops.Op.signature",
     "backends.torch.group.TorchGroup.attach",
-    "wrapper.sites.Sites.at",
-    "wrapper.engine.Engine.add_group",
-    "wrapper.engine.Engine.post",
-    "wrapper.engine.Engine.holds",
-    "wrapper.engine.Engine.tick",
-    "wrapper.engine.Engine.on_message",
-    "wrapper.transfers.Transfers.post",
-    "wrapper.snapshot.Snapshots.take",
+    "capture.sites.Sites.at",
+    "engine.engine.Engine.add_group",
+    "engine.engine.Engine.post",
+    "engine.engine.Engine.holds",
+    "engine.engine.Engine.tick",
+    "engine.engine.Engine.on_message",
+    "engine.transfers.Transfers.post",
+    "engine.snapshot.Snapshots.take",
     "helper.allgather.AllGather._advance",
     "helper.link.Link.read_messages",
 ]

@@ -2,15 +2,15 @@
 
 import pytest
 
-from rankcheck.diagnosis.records import BLOCKING, STREAM
+from rankcheck.engine.calls import Caller, Request
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
-from rankcheck.helper.allgather import MOST_ROUNDS
-from rankcheck.helper.meeting import Card
+from rankcheck.helper.allgather import MAX_ROUNDS
 from rankcheck.helper.tree import WIDTH, family
-from rankcheck.report.parts import Frame
-from rankcheck.report.text import MOST_LINES
-from rankcheck.wrapper.calls import Caller, Request
-from rankcheck.wrapper.sites import Site
+from rankcheck.model.frames import Frame
+from rankcheck.model.peers import PeerInfo
+from rankcheck.model.records import BLOCKING, STREAM
+from rankcheck.model.sites import Site
+from rankcheck.report.text import MAX_LINES
 from tests.programs import both_modes
 from tests.simulation import Simulation
 
@@ -46,7 +46,7 @@ def test_the_busiest_ranks_traffic_does_not_grow_with_the_job(mode):
 def test_one_faulty_rank_among_many(mode):
     job = world(600, {417: [STEP, ("collective", 0, "all_reduce", 5, None, None)]}, mode=mode).run()
     assert (job.report.fields, job.report.suspects) == (("shape",), (417,))
-    assert len(job.report.text.splitlines()) <= MOST_LINES and set(job.endings.values()) == {"raised"}
+    assert len(job.report.text.splitlines()) <= MAX_LINES and set(job.endings.values()) == {"raised"}
 
 
 @both_modes
@@ -126,7 +126,7 @@ def test_ranks_stuck_on_two_backends_of_one_group_disagree_on_device():
 def test_a_rank_lost_in_a_call_gets_time_to_finish_it_if_a_firewall_could_be_the_cause(far_host, seconds):
     devices = Devices()
     job = devices.job
-    job.engines[0].roster.cards[1] = Card(1, far_host, 1)
+    job.engines[0].roster.peers[1] = PeerInfo(1, far_host, 1)
     call, _ = devices.call(0, 0, 1, "cpu", BLOCKING), devices.call(1, 0, 1, "cpu", BLOCKING)
     job.run(0.1)
     assert not job.engines[0].holds(call)  # so rank 0 now waits in the backend
@@ -136,11 +136,11 @@ def test_a_rank_lost_in_a_call_gets_time_to_finish_it_if_a_firewall_could_be_the
 
 
 def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped():
-    devices, calls = Devices(mode="watch"), MOST_ROUNDS + 500
+    devices, calls = Devices(mode="watch"), MAX_ROUNDS + 500
     for rank in (0, 1):
         for _ in range(calls):
             devices.call(rank, 0, line=1)
         devices.job.run(1)
-        assert all(len(engine.collectives.gather.rounds) <= MOST_ROUNDS for engine in devices.job.engines)
+        assert all(len(engine.collectives.gather.rounds) <= MAX_ROUNDS for engine in devices.job.engines)
     assert "not compared" in devices.job.said["dropping"] and not devices.job.reports
     assert devices.job.engines[1].collectives.dropped + len(devices.job.engines[1].ledger.open) == 500

@@ -1,1 +1,43 @@
 """Starting ranks, following them and ending them: what `rankcheck run` and the pytest plugin share."""
+
+from rankcheck._launch.environment import (
+    BACKENDS,
+    EMBEDDED,
+    GLOO,
+    checked_environment,
+    has_torch,
+    mark_of,
+    of_rank,
+    reserved_port,
+)
+from rankcheck._launch.family import Family
+from rankcheck._launch.job import LaunchError, Result, run_job
+from rankcheck._launch.outcomes import Event, Outcomes, is_desync, report_in, word_exit
+from rankcheck._launch.output import ERR, OUT, Output, to_console
+from rankcheck._launch.whereabouts import answer_with_stack, locate
+
+__all__ = [
+    "BACKENDS",
+    "EMBEDDED",
+    "ERR",
+    "GLOO",
+    "OUT",
+    "Event",
+    "Family",
+    "LaunchError",
+    "Outcomes",
+    "Output",
+    "Result",
+    "answer_with_stack",
+    "checked_environment",
+    "has_torch",
+    "is_desync",
+    "locate",
+    "mark_of",
+    "of_rank",
+    "report_in",
+    "reserved_port",
+    "run_job",
+    "to_console",
+    "word_exit",
+]

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rankcheck.helper.addresses import LOOPBACK
+from rankcheck.helper import LOOPBACK
 from rankcheck.settings import Settings
-from rankcheck.wrapper.process_host import OUTCOMES
+from rankcheck.wrapper import OUTCOMES
 
 GLOO, EMBEDDED = "gloo", "embedded"
 BACKENDS = (GLOO, EMBEDDED)
@@ -23,7 +23,7 @@ def has_torch() -> bool:
     return spec is not None and spec.origin is not None  # a folder that merely has the name has no origin
 
 
-def checked(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+def checked_environment(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
     """Return `environment` with checking on, and with outcomes going to `folder`."""
     mode = "watch" if Settings.read(environment).mode == "watch" else "strict"
     return {**environment, "RANKCHECK": mode, OUTCOMES: str(folder)}

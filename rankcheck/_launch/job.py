@@ -64,7 +64,7 @@ def run_job(
         signals = stack.enter_context(_noting_signals())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankcheck-run-")))
         stack.enter_context(janitor(variables.mark_of(folder), folder))
-        shared = {"PYTHONUNBUFFERED": "1", **variables.checked(environment, folder)}
+        shared = {"PYTHONUNBUFFERED": "1", **variables.checked_environment(environment, folder)}
         shared = variables.with_boot(shared) if boot else shared
         job, began = _Job(folder, sink), time.monotonic()
         try:

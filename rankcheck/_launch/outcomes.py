@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rankcheck.report import Report
-from rankcheck.wrapper.registry import Listing, listings
+from rankcheck.wrapper import Listing, listings
 
 Event = dict[str, Any]
 

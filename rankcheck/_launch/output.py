@@ -19,7 +19,7 @@ OUT, ERR = "out", "err"
 Sink = Callable[[str, str], None]  # takes OUT or ERR, and text
 
 _LONGEST_LINE = 1 << 20
-_MOST_READS = 64  # at one go, so that a flood does not keep the launcher from its deadline
+_MAX_READS = 64  # at one go, so that a flood does not keep the launcher from its deadline
 _KEPT_LINES = 200
 _KEPT_WIDTH = 1000
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\n|\r(?!\Z))")  # progress bars end their lines with \r
@@ -51,7 +51,7 @@ class _Source:
     def read(self, final: bool) -> list[str]:
         # A pipe holds less than this, but a file can have any amount left when its rank has ended.
         backlog = os.fstat(self.descriptor).st_size >> 16 if final else 0
-        for _ in range(_MOST_READS + backlog):
+        for _ in range(_MAX_READS + backlog):
             try:
                 data = os.read(self.descriptor, 1 << 16)
             except BlockingIOError:

@@ -8,7 +8,6 @@ import linecache
 import os
 import re
 import signal
-import sysconfig
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,19 +17,18 @@ from rankcheck._console import printable
 from rankcheck._launch.family import send
 from rankcheck._launch.outcomes import Outcomes
 from rankcheck._ranks import fold, name_ranks
-from rankcheck.diagnosis.status import describe_status
-from rankcheck.report.parts import Frame
-from rankcheck.wrapper.registry import ask_status
-from rankcheck.wrapper.secrets import scrub
+from rankcheck.capture import scrub
+from rankcheck.diagnosis import describe_status
+from rankcheck.model import Frame, make_frames, module_from_path
+from rankcheck.wrapper import ask_status
 
 _STACKS = "stacks"  # boot/sitecustomize.py has this name and the signal too
 _ASK = signal.SIGURG  # ignored by a process that has no handler for it
 _SURVEY_SECONDS = 5.0
 _STACK_SECONDS = 2.0
-_MOST_ASKED = 3
-_MOST_UNRANKED = 8
+_MAX_ASKED = 3
+_MAX_UNRANKED = 8
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep, "<")
 
 
 class Whereabouts(NamedTuple):
@@ -65,7 +63,7 @@ def locate(folder: Path, started: Mapping[int, int], alive: Sequence[int]) -> Wh
 
     rows = [f"  {name_ranks(ranks)}: {text}" for text, ranks in fold(pids.keys() - surveyed, word).items()]
     if not pids:  # the program starts its own ranks, and none has said which it is
-        unranked = {pid: _stack_of(pid, folder) for pid in alive[:_MOST_UNRANKED]}
+        unranked = {pid: _stack_of(pid, folder) for pid in alive[:_MAX_UNRANKED]}
         rows = [f"  process {pid}: running{_word_place(stack)}" for pid, stack in unranked.items() if stack]
     text = "\n".join(filter(None, [survey.rstrip(), *map(printable, rows)]))
     lines = fold(stacks, lambda rank: _users_frame(stacks[rank]))
@@ -73,7 +71,7 @@ def locate(folder: Path, started: Mapping[int, int], alive: Sequence[int]) -> Wh
 
 
 def _survey(outcomes: Outcomes, alive: Sequence[int]) -> tuple[str, set[int]]:
-    for listing in [listing for listing in outcomes.listings() if listing.pid in alive][:_MOST_ASKED]:
+    for listing in [listing for listing in outcomes.listings() if listing.pid in alive][:_MAX_ASKED]:
         with contextlib.suppress(OSError):
             evidence = ask_status(listing, _SURVEY_SECONDS)
             if evidence.states:
@@ -107,8 +105,8 @@ def _unescape(file: str) -> str:
 
 
 def _users_frame(stack: list[Frame]) -> Frame | None:
-    own = [frame for frame in stack if not frame.file.startswith(_LIBRARIES) and "-packages" not in frame.file]
-    return next(iter(own or stack), None)
+    marked = make_frames([(frame.file, frame.line, frame.function, module_from_path(frame.file)) for frame in stack])
+    return next((frame for frame, mark in zip(stack, marked) if mark.user), stack[0] if stack else None)
 
 
 def _word_place(stack: list[Frame]) -> str:

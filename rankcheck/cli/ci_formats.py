@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
-from rankcheck._launch.job import Result
+from rankcheck._launch import Result
 from rankcheck._ranks import name_ranks
 from rankcheck.cli.verdict import Exit, Verdict
-from rankcheck.report.parts import Frame
+from rankcheck.model import Frame
 
-_MOST_ANNOTATIONS = 10  # GitHub shows no more for one step
+_MAX_ANNOTATIONS = 10  # GitHub shows no more for one step
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -51,7 +51,7 @@ def github_annotations(verdict: Verdict, result: Result, environment: Mapping[st
             messages.setdefault(place, message)
     whole = "\n".join(filter(None, [verdict.reason, *(report.text for report in verdict.reports[:1]), verdict.details]))
     commands = [f"::error {place}title={title}::{_data(text)}" for place, text in (messages or {"": whole}).items()]
-    return commands[:_MOST_ANNOTATIONS]
+    return commands[:_MAX_ANNOTATIONS]
 
 
 def _marked_lines(verdict: Verdict, result: Result) -> Iterator[tuple[tuple[Frame, ...], str]]:

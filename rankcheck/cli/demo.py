@@ -7,10 +7,9 @@ import os
 import sys
 
 from rankcheck._console import say
-from rankcheck._launch.environment import BACKENDS, EMBEDDED, GLOO, has_torch
-from rankcheck._launch.output import OUT, to_console
+from rankcheck._launch import BACKENDS, EMBEDDED, GLOO, OUT, has_torch, to_console
 from rankcheck.cli.samples import SCRIPT, run_sample, source, why_not_caught
-from rankcheck.report.terminal import render
+from rankcheck.report import render
 
 _RANKS = 3  # the fewest in which one can be outvoted
 _TITLES = {GLOO: "torch with Gloo", EMBEDDED: "the embedded backend"}

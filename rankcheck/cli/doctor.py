@@ -12,13 +12,12 @@ from importlib import import_module, metadata
 from typing import NamedTuple
 
 from rankcheck._console import counted, printable
-from rankcheck._launch.environment import EMBEDDED, GLOO, has_torch
-from rankcheck._launch.output import OUT, to_console
+from rankcheck._launch import EMBEDDED, GLOO, OUT, has_torch, to_console
 from rankcheck._version import VERSION
 from rankcheck.cli.samples import run_sample, why_not_caught
 from rankcheck.errors import DistNetworkError
-from rankcheck.helper.addresses import choose_address, listen
-from rankcheck.report.files import private_folder
+from rankcheck.helper import choose_address, listen
+from rankcheck.report import private_folder
 from rankcheck.settings import Settings
 
 OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
@@ -99,10 +98,10 @@ def _probe_torch() -> _Torch:
     except Exception as error:
         return _Torch(problem=f"torch is installed, but importing it raised {type(error).__name__}: {error}")
     try:
-        from rankcheck.backends.torch import internals, local
+        from rankcheck.backends.torch import built_backends, what_is_missing
 
-        backends = tuple(local.built_backends())
-        return _Torch(version, backends, internals.what_is_missing() if backends else f"torch {version} has no backend")
+        backends = tuple(built_backends())
+        return _Torch(version, backends, what_is_missing() if backends else f"torch {version} has no backend")
     except Exception as error:
         return _Torch(version, problem=f"rankcheck cannot use torch {version}: {type(error).__name__}: {error}")
 

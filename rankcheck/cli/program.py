@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
-from rankcheck._launch.job import LaunchError
+from rankcheck._launch import LaunchError
 
 DEFAULT_RANKS = 2
 

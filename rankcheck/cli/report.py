@@ -7,11 +7,10 @@ import sys
 from pathlib import Path
 
 from rankcheck._console import encodable, say
-from rankcheck.diagnosis.saved import Saved, SavedJob, read_saved
-from rankcheck.report.html import render_page
-from rankcheck.report.terminal import render
+from rankcheck.report import render, render_page
+from rankcheck.traces import Saved, SavedJob, read_saved
 
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 _STDOUT = "-"
 
 
@@ -55,10 +54,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _say_what_is_unused(saved: Saved) -> None:
-    for path, reason in saved.unused[:_MOST_LISTED]:
+    for path, reason in saved.unused[:_MAX_LISTED]:
         say(f"cannot use {path}: {reason}")
-    if len(saved.unused) > _MOST_LISTED:
-        say(f"cannot use {len(saved.unused) - _MOST_LISTED} more files")
+    if len(saved.unused) > _MAX_LISTED:
+        say(f"cannot use {len(saved.unused) - _MAX_LISTED} more files")
 
 
 def _choose(saved: Saved, start: str) -> SavedJob:
@@ -72,4 +71,4 @@ def _choose(saved: Saved, start: str) -> SavedJob:
 
 
 def _names(jobs: list[SavedJob]) -> str:
-    return ", ".join([job.name for job in jobs[:_MOST_LISTED]] + ["..."] * (len(jobs) > _MOST_LISTED))
+    return ", ".join([job.name for job in jobs[:_MAX_LISTED]] + ["..."] * (len(jobs) > _MAX_LISTED))

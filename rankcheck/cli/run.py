@@ -9,14 +9,13 @@ import shlex
 from pathlib import Path
 
 from rankcheck._console import say, write
-from rankcheck._launch.job import LaunchError, Result, run_job
-from rankcheck._launch.output import OUT, to_console
+from rankcheck._launch import OUT, LaunchError, Result, run_job, to_console
 from rankcheck.cli import ci_formats
 from rankcheck.cli.program import DEFAULT_RANKS, resolve
 from rankcheck.cli.verdict import Exit, Verdict, judge, word_counts
 from rankcheck.settings import Settings
 
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 _USAGE = """\
 rankcheck run [options] SCRIPT [ARG ...]
@@ -47,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    wanted = None if arguments.ranks is None else _number("-n", arguments.ranks, _MOST_RANKS)
+    wanted = None if arguments.ranks is None else _number("-n", arguments.ranks, _MAX_RANKS)
     timeout = math.inf if arguments.timeout is None else _seconds(arguments.timeout)
     command, ranks = resolve(arguments.program, arguments.module, wanted)
     port = _port(arguments.port, ranks)

@@ -7,9 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from rankcheck._launch.environment import EMBEDDED, GLOO
-from rankcheck._launch.job import Result, run_job
-from rankcheck._launch.outcomes import word_exit
+from rankcheck._launch import EMBEDDED, GLOO, Result, run_job, word_exit
 
 SCRIPT = "evaluate.py"
 _SECONDS = 120.0

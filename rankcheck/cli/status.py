@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from rankcheck._console import printable, say
 from rankcheck._ranks import name_ranks
-from rankcheck.diagnosis.status import describe_status
-from rankcheck.helper.survey import patience
-from rankcheck.wrapper.registry import Listing, ask_status, listings
+from rankcheck.diagnosis import describe_status
+from rankcheck.helper import patience
+from rankcheck.wrapper import Listing, ask_status, listings
 
 _ANSWER_SECONDS = 3.0  # beyond the time that the survey itself may take
-_MOST_TRIES = 8
+_MAX_TRIES = 8
 _NO_JOB = "no checked job of yours is running on this host. Start one with RANKCHECK=1, and use the same TMPDIR here"
 
 
@@ -66,7 +66,7 @@ def _list(jobs: dict[str, list[Listing]]) -> str:
 
 def _show(ranks: Sequence[Listing]) -> int:
     frozen = []
-    for listing in ranks[:_MOST_TRIES]:
+    for listing in ranks[:_MAX_TRIES]:
         try:
             evidence = ask_status(listing, _ANSWER_SECONDS + patience(listing.world_size))
         except TimeoutError:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from rankcheck._console import counted
-from rankcheck._launch.job import Result
-from rankcheck._launch.outcomes import Outcomes, is_desync, word_exit
+from rankcheck._launch import Outcomes, Result, is_desync, word_exit
 from rankcheck.report import Report
 
 

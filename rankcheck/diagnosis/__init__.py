@@ -1,1 +1,22 @@
 """From what the ranks say about themselves to a report. The same code runs live and on saved traces."""
+
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.explain.activities import describe_calls, describe_endings, describe_latecomers, users_frames
+from rankcheck.diagnosis.explain.alignment import MAX_DIVERGENCES, derive_divergences, follows_routine
+from rankcheck.diagnosis.explain.reports import explain_finding
+from rankcheck.diagnosis.explain.status import describe_status
+from rankcheck.diagnosis.find.examine import examine
+
+__all__ = [
+    "MAX_DIVERGENCES",
+    "Evidence",
+    "derive_divergences",
+    "describe_calls",
+    "describe_endings",
+    "describe_latecomers",
+    "describe_status",
+    "examine",
+    "explain_finding",
+    "follows_routine",
+    "users_frames",
+]

@@ -2,50 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
-from rankcheck.diagnosis.records import AGREED, OPEN, STREAM, CallRecord, Ending, Heard, RankState, SiteRecord, Wait
-from rankcheck.fingerprint import Difference
-from rankcheck.helper.meeting import Card
-from rankcheck.report.parts import Frame
+from rankcheck.model import (
+    AGREED,
+    OPEN,
+    STREAM,
+    CallRecord,
+    Ending,
+    Frame,
+    Heard,
+    PeerInfo,
+    Posted,
+    RankState,
+    SiteRecord,
+    Wait,
+)
 from rankcheck.settings import Settings
 
 KILLED = Ending("killed")
 VANISHED = Ending("vanished")  # nobody who is left saw how
 
 
-class Posted(NamedTuple):
-    rank: int
-    call: CallRecord
-
-    @property
-    def turn(self) -> tuple[int, int]:
-        """A key that the parts of one collective share, and that a send or receive has to itself."""
-        rank, call = self
-        return (rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A conclusion. It counts once it has stood, with the same `key`, for `patience` seconds."""
-
-    kind: str
-    key: Hashable
-    calls: tuple[Posted, ...]
-    suspects: tuple[int, ...] = ()
-    patience: float = 0.0
-    differences: tuple[Difference, ...] = ()
-    cycle: tuple[int, ...] = ()
-
-
 @dataclass
 class Evidence:
     states: dict[int, RankState]
     settings: Settings = field(default_factory=Settings)
-    cards: Mapping[int, Card] = field(default_factory=dict)
+    peers: Mapping[int, PeerInfo] = field(default_factory=dict)
     gone: set[int] = field(default_factory=set)
     job: str = ""
     offline: bool = False  # read from files, so nothing will change
@@ -87,7 +72,7 @@ class Evidence:
         group = self.states[posted.rank].groups.get(posted.call.group)
         return group.members if group else ()
 
-    def peers(self, posted: Posted) -> tuple[int, ...]:
+    def other_side(self, posted: Posted) -> tuple[int, ...]:
         """Return the other side of a send or receive that names one, or else the group's members."""
         return self.members(posted) if posted.call.peer is None else (posted.call.peer,)
 
@@ -108,7 +93,7 @@ class Evidence:
         return KILLED if rank in self._killed else VANISHED if rank in self.gone else None
 
     def is_silent(self, rank: int) -> bool:
-        known = self.offline or not self.cards or rank in self.cards  # after `wrap`, some ranks are never asked
+        known = self.offline or not self.peers or rank in self.peers  # after `wrap`, some ranks are never asked
         return known and rank not in self.states and rank not in self.gone and rank not in self._killed
 
     def absent(self, posted: Posted) -> tuple[int, ...]:

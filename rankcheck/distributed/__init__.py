@@ -3,8 +3,15 @@
 `RANKCHECK=1` or `TORCH_DISTRIBUTED_DEBUG=DETAIL` checks every call. This file is the public API.
 """
 
-from rankcheck.backends.cpu.group import ProcessGroup
-from rankcheck.backends.cpu.registry import Backend, is_backend_available, register_backend
+from rankcheck.backends.cpu import (
+    Backend,
+    ProcessGroup,
+    ProcessGroupWrapper,
+    ReduceOp,
+    Work,
+    is_backend_available,
+    register_backend,
+)
 from rankcheck.distributed.checking import connect_helper
 from rankcheck.distributed.collectives import (
     all_gather,
@@ -52,9 +59,6 @@ from rankcheck.distributed.world import (
 )
 from rankcheck.errors import DistBackendError, DistError, DistNetworkError, DistStoreError
 from rankcheck.store import HashStore, PrefixStore, Store, TCPStore, store_barrier
-from rankcheck.wrapper.array_calls import Work
-from rankcheck.wrapper.process_group import ProcessGroupWrapper
-from rankcheck.wrapper.reduce_op import ReduceOp
 
 group = GroupMember
 all_gather_single = all_gather_into_tensor  # torch has both names

@@ -6,14 +6,11 @@ import os
 from dataclasses import replace
 from datetime import timedelta
 
-from rankcheck.backends.cpu.group import check_rank
-from rankcheck.helper.addresses import LOOPBACK
+from rankcheck.backends.cpu import check_rank
+from rankcheck.helper import LOOPBACK
 from rankcheck.settings import Settings
-from rankcheck.store import Store
-from rankcheck.store.client import seconds_of
-from rankcheck.store.prefix import host_of
-from rankcheck.wrapper.session import Session
-from rankcheck.wrapper.startup import connect
+from rankcheck.store import Store, host_of, seconds_of
+from rankcheck.wrapper import Session, connect
 
 
 def read_settings() -> Settings:

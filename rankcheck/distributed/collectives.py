@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import timedelta
 
-from rankcheck.backends.cpu.algorithms import split
-from rankcheck.backends.cpu.group import DEFAULT_TIMEOUT
+from rankcheck.backends.cpu import DEFAULT_TIMEOUT, Array, ReduceOp, Reduction, Work, check_arrays, check_splits, split
 from rankcheck.distributed.groups import choose_rank, member_of
 from rankcheck.distributed.world import Group
-from rankcheck.wrapper.array_calls import Array, Work, check_arrays, check_splits
-from rankcheck.wrapper.reduce_op import ReduceOp, Reduction
 
 
 def broadcast(

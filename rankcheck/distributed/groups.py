@@ -8,11 +8,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from rankcheck.backends.cpu.group import ProcessGroup
+from rankcheck.backends.cpu import ArrayMethods, ProcessGroup, ProcessGroupWrapper
+from rankcheck.capture import module_of, walk
 from rankcheck.distributed.world import NON_GROUP_MEMBER, Group, WorldGroup, default_group, new_group
-from rankcheck.wrapper.array_calls import ArrayMethods
-from rankcheck.wrapper.frames import module_of, walk
-from rankcheck.wrapper.process_group import ProcessGroupWrapper
 
 
 def is_available() -> bool:

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from rankcheck.backends.cpu import Array, ArrayMethods
 from rankcheck.distributed.groups import as_global, choose_rank, member_of
 from rankcheck.distributed.packing import pack_object, unpack_object
 from rankcheck.distributed.transfers import choose_source
 from rankcheck.distributed.world import Group
 from rankcheck.errors import DistBackendError
-from rankcheck.wrapper.array_calls import Array, ArrayMethods
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Group = None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlsplit
 
-from rankcheck.backends.cpu.group import check_rank, store_errors
+from rankcheck.backends.cpu import check_rank, store_errors
 from rankcheck.store import PrefixStore, Store, TCPStore
 
 _LINGER = timedelta(seconds=5)
@@ -19,7 +19,7 @@ _served: dict[tuple[int, str, int], TCPStore] = {}
 
 
 @dataclass(frozen=True)
-class Rendezvous:
+class Membership:
     store: Store  # this world's own keys
     rank: int
     size: int
@@ -39,14 +39,14 @@ class Rendezvous:
             self.client.close()
 
 
-def rendezvous(init_method: str | None, store: Store | None, rank: int, size: int, timeout: timedelta) -> Rendezvous:
+def rendezvous(init_method: str | None, store: Store | None, rank: int, size: int, timeout: timedelta) -> Membership:
     client = None
     if store is None:
         host, port, rank, size = _read_url(init_method or "env://", rank, size)
         rank, size = check_rank(rank, size)
         if os.environ.get(_AGENT_STORE) == "True" and os.environ.get("MASTER_PORT") == str(port):
             with store_errors():  # torchrun holds the port, with a store that only torch's client can talk to
-                from rankcheck.backends.torch.library import connect_to_store
+                from rankcheck.backends.torch import connect_to_store
 
                 store = connect_to_store(host, port, timeout)
         else:
@@ -60,7 +60,7 @@ def rendezvous(init_method: str | None, store: Store | None, rank: int, size: in
     assert store is not None
     with store_errors():
         visit = store.add(f"{prefix}/visits/{rank}", 1)
-    return Rendezvous(PrefixStore(f"{prefix}/{visit}", store), rank, size, client)
+    return Membership(PrefixStore(f"{prefix}/{visit}", store), rank, size, client)
 
 
 def _serve(host: str, port: int, timeout: timedelta) -> TCPStore:

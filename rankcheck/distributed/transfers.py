@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from rankcheck.backends.cpu import Array, ArrayMethods, Work, check_arrays
 from rankcheck.distributed.groups import as_global, choose_rank, member_of
 from rankcheck.distributed.world import Group
-from rankcheck.wrapper.array_calls import Array, ArrayMethods, Work, check_arrays
 
 
 def isend(

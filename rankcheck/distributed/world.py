@@ -11,21 +11,25 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Final
 
-from rankcheck.backends.cpu.group import DEFAULT_TIMEOUT, ProcessGroup, check_timeout, store_errors
-from rankcheck.backends.cpu.registry import Backend, backends_by_device
+from rankcheck.backends.cpu import (
+    DEFAULT_TIMEOUT,
+    ArrayCall,
+    ArrayMethods,
+    Backend,
+    ProcessGroup,
+    ProcessGroupWrapper,
+    Work,
+    backends_by_device,
+    check_timeout,
+    store_errors,
+)
 from rankcheck.distributed.checking import master_of, read_settings
-from rankcheck.distributed.rendezvous import Rendezvous, rendezvous
-from rankcheck.helper.meeting import WORLD, stable_hash
+from rankcheck.distributed.rendezvous import Membership, rendezvous
+from rankcheck.helper import WORLD
+from rankcheck.model import stable_hash
 from rankcheck.settings import Settings
-from rankcheck.store import PrefixStore, Store, store_barrier
-from rankcheck.store.client import seconds_of
-from rankcheck.wrapper.array_calls import ArrayCall, ArrayMethods, Work
-from rankcheck.wrapper.checked_group import note_creation
-from rankcheck.wrapper.leaving import leave
-from rankcheck.wrapper.process_group import ProcessGroupWrapper
-from rankcheck.wrapper.process_host import Library
-from rankcheck.wrapper.session import Session
-from rankcheck.wrapper.startup import Arrival
+from rankcheck.store import PrefixStore, Store, seconds_of, store_barrier
+from rankcheck.wrapper import Library, Session, Startup, leave, note_creation
 
 NON_GROUP_MEMBER: Final = -100
 Group = ArrayMethods | int | None  # the int is NON_GROUP_MEMBER, and None is the default group
@@ -35,14 +39,14 @@ class WorldGroup(ProcessGroup):
     """A group whose members have global ranks. It is the same class whether or not it is checked."""
 
     def __init__(
-        self, meeting: Rendezvous, name: str, ranks: Sequence[int], timeout: timedelta, backend: str, options: object
+        self, membership: Membership, name: str, ranks: Sequence[int], timeout: timedelta, backend: str, options: object
     ) -> None:
         self.group_name = name
         self.checker: ProcessGroupWrapper | None = None
         self._global_ranks = ranks
         self._purpose = "init_process_group" if name == "0" else "new_group"
-        store = PrefixStore(f"{name}/{stable_hash(tuple(ranks)):x}", meeting.store)
-        super().__init__(store, ranks.index(meeting.rank), len(ranks), timeout, backend, options)
+        store = PrefixStore(f"{name}/{stable_hash(tuple(ranks)):x}", membership.store)
+        super().__init__(store, ranks.index(membership.rank), len(ranks), timeout, backend, options)
 
     @property
     def global_ranks(self) -> Sequence[int]:
@@ -66,8 +70,8 @@ class WorldGroup(ProcessGroup):
 
 
 class _World:
-    def __init__(self, meeting: Rendezvous, default: WorldGroup, session: Session | None) -> None:
-        self.meeting = meeting
+    def __init__(self, membership: Membership, default: WorldGroup, session: Session | None) -> None:
+        self.membership = membership
         self.default = default
         self.session = session
         self.subgroups: list[WorldGroup] = []
@@ -122,22 +126,24 @@ def init_process_group(
     backends_by_device(backend)
     check_timeout(timeout)
     settings = read_settings()
-    meeting = rendezvous(init_method, store, rank, world_size, timeout)
+    membership = rendezvous(init_method, store, rank, world_size, timeout)
     if settings.mode == "off":
-        _world = _World(meeting, WorldGroup(meeting, "0", range(meeting.size), timeout, backend, pg_options), None)
+        _world = _World(
+            membership, WorldGroup(membership, "0", range(membership.size), timeout, backend, pg_options), None
+        )
     else:
-        _world = _checked_world(meeting, settings, timeout, backend, pg_options)
+        _world = _checked_world(membership, settings, timeout, backend, pg_options)
 
 
 def _checked_world(
-    meeting: Rendezvous, settings: Settings, timeout: timedelta, backend: str, options: object
+    membership: Membership, settings: Settings, timeout: timedelta, backend: str, options: object
 ) -> _World:
-    members, seconds = range(meeting.size), seconds_of(timeout)
-    session, default = Session(meeting.rank, meeting.size, settings, Library()), None
+    members, seconds = range(membership.size), seconds_of(timeout)
+    session, default = Session(membership.rank, membership.size, settings, Library()), None
     try:
         # The group is made between the two halves, so a rank that has left no card by then is not just late.
-        arrival = Arrival(session, meeting.store, WORLD, members, master_of(meeting.store), seconds)
-        default = WorldGroup(meeting, "0", members, timeout, backend, options)
+        arrival = Startup(session, membership.store, WORLD, members, master_of(membership.store), seconds)
+        default = WorldGroup(membership, "0", members, timeout, backend, options)
         checked = arrival.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
     except BaseException:
         session.close()
@@ -146,9 +152,9 @@ def _checked_world(
         raise
     if checked is None:
         session.close()
-        return _World(meeting, default, None)
+        return _World(membership, default, None)
     default.check_with(ProcessGroupWrapper(None, session, key="0", timeout=seconds))
-    return _World(meeting, default, session)
+    return _World(membership, default, session)
 
 
 def new_group(
@@ -166,15 +172,15 @@ def new_group(
     Every rank must make the call, in the same order. With `use_local_synchronization`, only the members must.
     """
     world = _current()
-    meeting, session = world.meeting, world.session
-    members = _members(ranks, meeting.size, sort_ranks)
+    membership, session = world.membership, world.session
+    members = _members(ranks, membership.size, sort_ranks)
     config, limit = backend or world.default.name(), world.default.timeout if timeout is None else timeout
     backends_by_device(config)
     check_timeout(limit)
     if not use_local_synchronization:
         world.count += 1
         name = str(world.count)
-    elif meeting.rank in members:
+    elif membership.rank in members:
         digest = f"{stable_hash(members):x}"
         world.incarnations[digest] += 1
         name = f"{digest}/{world.incarnations[digest]}"
@@ -182,10 +188,10 @@ def new_group(
         return NON_GROUP_MEMBER
 
     def make() -> WorldGroup:
-        return WorldGroup(meeting, name, members, limit, config, pg_options)
+        return WorldGroup(membership, name, members, limit, config, pg_options)
 
     group = None
-    if meeting.rank not in members:
+    if membership.rank not in members:
         if session:
             note_creation(session, name, members, 0, sys._getframe())
     elif session:
@@ -199,7 +205,7 @@ def new_group(
         world.subgroups.append(group)
     if not use_local_synchronization and os.environ.get("TORCH_DIST_INIT_BARRIER") == "1":
         with store_errors():
-            store_barrier(meeting.store, meeting.rank, meeting.size, "new_group", limit)
+            store_barrier(membership.store, membership.rank, membership.size, "new_group", limit)
     return group or NON_GROUP_MEMBER
 
 
@@ -231,17 +237,17 @@ def destroy_process_group(group: Group = None) -> None:
         group.shutdown()
         return
     _world, error = None, sys.exc_info()[1]
-    owed = leave(world.session, "destroyed", error) if world.session else None
+    pending_error = leave(world.session, "destroyed", error) if world.session else None
     _dismantle(world, error)
-    if owed and world.session:
-        raise world.session.desync_error(owed)
+    if pending_error and world.session:
+        raise world.session.desync_error(pending_error)
 
 
 def _dismantle(world: _World, error: BaseException | None) -> None:
     for group in (*world.subgroups, world.default):
         group.shutdown()
     faulty = error is not None or bool(world.session and world.session.engine.verdicts.latest)
-    world.meeting.leave(patiently=not faulty)
+    world.membership.leave(patiently=not faulty)
 
 
 def _at_exit() -> None:

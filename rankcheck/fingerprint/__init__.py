@@ -1,11 +1,13 @@
 """What a call is, how it is encoded, and when two calls disagree. No I/O."""
 
-from rankcheck.fingerprint.diff import Difference, Value, agree, diff, diff_transfer, find_suspects, shared
-from rankcheck.fingerprint.model import CollectiveFingerPrint, Splits
-from rankcheck.fingerprint.rules import Arguments, TensorMeta, describe_call, memory_order
-from rankcheck.fingerprint.splits import checksum
+from rankcheck.fingerprint.comparison import Difference, Value, agree, diff, diff_transfer, find_suspects, shared
+from rankcheck.fingerprint.model import CollectiveFingerPrint, Splits, from_bytes, to_bytes
+from rankcheck.fingerprint.rules import ROOTED_OPS, Arguments, TensorMeta, describe_call, memory_order
+from rankcheck.fingerprint.splits import MODULUS, checksum
 
 __all__ = [
+    "MODULUS",
+    "ROOTED_OPS",
     "Arguments",
     "CollectiveFingerPrint",
     "Difference",
@@ -18,6 +20,8 @@ __all__ = [
     "diff",
     "diff_transfer",
     "find_suspects",
+    "from_bytes",
     "memory_order",
     "shared",
+    "to_bytes",
 ]

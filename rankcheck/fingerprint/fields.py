@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape
 
-_MOST_SHOWN = 4
+_MAX_SHOWN = 4
 _Prints = Sequence[CollectiveFingerPrint]
 
 
@@ -28,7 +28,7 @@ def word_shape(shape: Shape) -> str:
 def _listed(words: Sequence[str]) -> str:
     if len(set(words)) == 1:
         return words[0]
-    return ", ".join(words[:_MOST_SHOWN]) + (", ..." if len(words) > _MOST_SHOWN else "")
+    return ", ".join(words[:_MAX_SHOWN]) + (", ..." if len(words) > _MAX_SHOWN else "")
 
 
 def _first_difference(rows: Sequence[Sequence[Hashable]]) -> int:
@@ -80,7 +80,7 @@ def _locate_shape(prints: _Prints) -> str:
     places = []
     if len(rows[0]) > 1:
         which = "the part of group rank" if prints[0].tensors == 1 else "tensor"
-        places.append(f"{which} {index}: {' against '.join(map(word_shape, shapes[:_MOST_SHOWN]))}")
+        places.append(f"{which} {index}: {' against '.join(map(word_shape, shapes[:_MAX_SHOWN]))}")
     if len(set(map(len, shapes))) > 1:
         return ", ".join([*places, "number of dimensions"])
     dimensions = [str(i) for i, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rankcheck.fingerprint.splits import MODULUS
+from rankcheck.fingerprint import MODULUS
 from rankcheck.helper.transport import DOWN, SHARE, UP, WITNESS, Message, Transport
 from rankcheck.helper.tree import family
 
-MOST_DIRECT = 8  # in a larger group, a message to every member costs more than the tree's extra hops
-MOST_ROUNDS = 8192
-_MOST_SITES = 4
+MAX_DIRECT = 8  # in a larger group, a message to every member costs more than the tree's extra hops
+MAX_ROUNDS = 8192
+_MAX_SITES = 4
 
 Runs = tuple[tuple[int, int], ...]  # group ranks, as (start, stop)
 
@@ -31,7 +31,7 @@ class Route:
     def __init__(self, rank: int, members: Sequence[int]) -> None:
         self.members = members
         self.position = members.index(rank)
-        self.direct = len(members) <= MOST_DIRECT
+        self.direct = len(members) <= MAX_DIRECT
         if self.direct:
             self.parent: tuple[int, ...] = ()
             self.children = tuple(member for member in members if member != rank)
@@ -88,7 +88,7 @@ class AllGather:
         key = message[1:3]
         entry = self.rounds.get(key)
         if entry is None:
-            if len(self.rounds) >= MOST_ROUNDS:
+            if len(self.rounds) >= MAX_ROUNDS:
                 return  # the peer is far ahead; our own call will be counted as not compared
             entry = self.rounds[key] = Round()
         entry.parts[peer] = message
@@ -164,7 +164,7 @@ def _merge(folds: Iterable[Fold]) -> Fold:
         for body, more in fold.bodies.items():
             runs.setdefault(body, []).extend(more)
         for site, rank in fold.sites.items():
-            if site in sites or len(sites) < _MOST_SITES:
+            if site in sites or len(sites) < _MAX_SITES:
                 sites[site] = min(rank, sites.get(site, rank))
         checksum += fold.checksum
     return Fold({body: _joined(some) for body, some in runs.items()}, sites, checksum % MODULUS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 
 from rankcheck.helper.transport import Message
-from rankcheck.store.frames import READ_BYTES, FrameDecoder
+from rankcheck.store import READ_BYTES, FrameDecoder
 
 
 class Link:

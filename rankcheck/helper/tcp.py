@@ -12,16 +12,16 @@ import struct
 import time
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import msgpack
 
 from rankcheck.helper.addresses import LOOPBACK, Choice, is_loopback, listen
 from rankcheck.helper.link import Link
 from rankcheck.helper.transport import GUEST, WELCOME, Message, Receiver
+from rankcheck.model import Endpoint
 
 _GREETING = struct.Struct("<16si")  # the listener's token, and the caller's rank
-_MOST_STRANGERS = 64
+_MAX_STRANGERS = 64
 _STRANGER_SECONDS = 30.0
 _REDIAL_SECONDS = 1.0
 _DIAL_MILLISECONDS = 5  # long enough for a data centre, so the first message leaves with its call
@@ -33,14 +33,9 @@ _READ, _READ_OR_WRITE = select.POLLIN, select.POLLIN | select.POLLOUT
 Events = list[tuple[int, int]]
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    address: str
-    port: int
-    token: bytes
-
-    def greeting_from(self, rank: int) -> bytes:
-        return _GREETING.pack(self.token, rank)
+def greeting(endpoint: Endpoint, rank: int) -> bytes:
+    """Return the bytes with which `rank` opens a connection to `endpoint`."""
+    return _GREETING.pack(endpoint.token, rank)
 
 
 class TcpTransport:
@@ -193,7 +188,7 @@ class TcpTransport:
         except OSError:
             self._unreachable[peer] = (time.monotonic() + _REDIAL_SECONDS, unsent)
             return
-        link.unsent = bytearray(endpoint.greeting_from(self.rank)) + unsent
+        link.unsent = bytearray(greeting(endpoint, self.rank)) + unsent
         self._links[link.fd] = self._routes[peer] = link
         self._poller.register(link.fd, _READ_OR_WRITE)
         code = link.socket.connect_ex(where)
@@ -223,7 +218,7 @@ class TcpTransport:
         self._poller.modify(link.fd, _READ_OR_WRITE if link.unsent else _READ)
 
     def _accept(self, listener: socket.socket) -> None:
-        for _ in range(_MOST_STRANGERS):
+        for _ in range(_MAX_STRANGERS):
             try:
                 link = Link(listener.accept()[0], None, time.monotonic())
             except OSError:
@@ -232,7 +227,7 @@ class TcpTransport:
             self._links[link.fd] = self._strangers[link.fd] = link
             self._poller.register(link.fd, _READ)
             self._read(link)
-            if len(self._strangers) > _MOST_STRANGERS:
+            if len(self._strangers) > _MAX_STRANGERS:
                 self._drop(next(iter(self._strangers.values())))
 
     def _admit(self, link: Link) -> None:

@@ -1,5 +1,36 @@
 """A Report is a value. Text, terminal, JSON and HTML are views of it."""
 
+from rankcheck.report.files import (
+    first_on_host,
+    output_folder,
+    private_folder,
+    publish_report,
+    show_report,
+    write_whole,
+)
+from rankcheck.report.html import render_page
 from rankcheck.report.model import Report
+from rankcheck.report.parts import Activity, Cause, Cell, Process, Row
+from rankcheck.report.terminal import render
+from rankcheck.report.text import Labelled, activity_rows, plain, tabulate
 
-__all__ = ["Report"]
+__all__ = [
+    "Activity",
+    "Cause",
+    "Cell",
+    "Labelled",
+    "Process",
+    "Report",
+    "Row",
+    "activity_rows",
+    "first_on_host",
+    "output_folder",
+    "plain",
+    "private_folder",
+    "publish_report",
+    "render",
+    "render_page",
+    "show_report",
+    "tabulate",
+    "write_whole",
+]

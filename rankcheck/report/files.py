@@ -43,7 +43,7 @@ def write_whole(path: Path, data: bytes) -> None:
         staged.replace(path)
 
 
-def publish(report: Report, directory: str, occasion: str) -> Report:
+def publish_report(report: Report, directory: str, occasion: str) -> Report:
     """Print and save a report, unless another rank on this host has. Return it with its path.
 
     When this returns, the report is out: a launcher may kill every rank as soon as one raises.
@@ -57,11 +57,11 @@ def publish(report: Report, directory: str, occasion: str) -> Report:
         except OSError as error:
             report = report.changed(notes=(*report.notes, f"This report could not be saved: {error}"))
         if first:
-            show(report)
+            show_report(report)
     return report
 
 
-def show(report: Report) -> None:
+def show_report(report: Report) -> None:
     write("\n" + render(report, sys.stderr) + "\n")
 
 

@@ -12,9 +12,9 @@ from rankcheck.report.model import Report
 from rankcheck.report.parts import Cell
 from rankcheck.report.text import layout, plain
 
-_MOST_NODES = 8
-_MOST_COLUMNS = 40
-_MOST_ROWS = 32
+_MAX_NODES = 8
+_MAX_COLUMNS = 40
+_MAX_ROWS = 32
 _TINTS = 6
 _NODE_RADIUS = 38
 _MARKS = {"split": "parted here", "fault": "stopped here"}
@@ -69,8 +69,8 @@ def _body(report: Report) -> str:
 
 
 def _timeline(report: Report) -> Iterator[str]:
-    rows = report.timeline[:_MOST_ROWS]
-    numbers = sorted({cell.column for row in rows for cell in row.cells})[-_MOST_COLUMNS:]
+    rows = report.timeline[:_MAX_ROWS]
+    numbers = sorted({cell.column for row in rows for cell in row.cells})[-_MAX_COLUMNS:]
     if not numbers:
         return
     columns: list[int | None] = []  # None stands for calls that are left out
@@ -100,9 +100,9 @@ def _cell(cell: Cell, tints: dict[str, int]) -> str:
 def _cycle(report: Report) -> Iterator[str]:
     if not report.cycle:
         return
-    nodes = [(f"rank {rank}", _waits_in(report, rank)) for rank in report.cycle[:_MOST_NODES]]
-    if len(report.cycle) > _MOST_NODES:
-        nodes[-1] = (f"{len(report.cycle) - _MOST_NODES + 1} more", [])
+    nodes = [(f"rank {rank}", _waits_in(report, rank)) for rank in report.cycle[:_MAX_NODES]]
+    if len(report.cycle) > _MAX_NODES:
+        nodes[-1] = (f"{len(report.cycle) - _MAX_NODES + 1} more", [])
     radius = 0 if len(nodes) == 1 else 70 + 14 * len(nodes)
     first = math.pi if len(nodes) < 3 else -math.pi / 2
     angles = [first + 2 * math.pi * index / len(nodes) for index in range(len(nodes))]

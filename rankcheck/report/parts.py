@@ -5,21 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankcheck.fingerprint import Difference
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str = ""
-    module: str = ""
-    user: bool = True  # as against a library's
-    short_file: str = ""
-    source: str = ""
-
-    @property
-    def place(self) -> str:
-        return f"{self.short_file or self.file}:{self.line}"
+from rankcheck.model import Frame
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from rankcheck._console import printable
 from rankcheck._ranks import name_ranks
 from rankcheck.fingerprint import Difference
-from rankcheck.report.parts import Activity, Content, Frame
+from rankcheck.model import Frame
+from rankcheck.report.parts import Activity, Content
 
-MOST_LINES = 60
+MAX_LINES = 60
 _WIDTH = 110
-_MOST_VALUES = 4
-_MOST_ACTIVITIES = 6
-_MOST_PROCESSES = 3
-_MOST_CYCLE = 8
+_MAX_VALUES = 4
+_MAX_ACTIVITIES = 6
+_MAX_PROCESSES = 3
+_MAX_CYCLE = 8
 _LONGEST_LABEL = 22
 
 Span = tuple[str, str]  # text, and its role: "headline", "label", "value", "place", "source" or ""
@@ -33,8 +34,8 @@ def layout(report: Content) -> list[Line]:
     ]
     lines: list[Line] = [[(f"rankcheck: {report.headline}", "headline")], *tabulate(blocks)]
     closing: list[Line] = [[(line, "")] for text in _closing(report) for line in _wrap(text, _WIDTH)]
-    closing = closing[: MOST_LINES // 3] + ([[(f"Saved to {report.path}", "")]] if report.path else [])
-    room = MOST_LINES - len(closing) - 1
+    closing = closing[: MAX_LINES // 3] + ([[(f"Saved to {report.path}", "")]] if report.path else [])
+    room = MAX_LINES - len(closing) - 1
     if len(lines) > room:
         lines[room - 1 :] = [[("  ... the rest is in the report's JSON", "")]]
     lines += [[], *closing] if closing else []
@@ -100,10 +101,10 @@ def _consequence(report: Content) -> list[Labelled]:
 
 
 def _difference(difference: Difference) -> list[Labelled]:
-    shown = difference.values[:_MOST_VALUES]
+    shown = difference.values[:_MAX_VALUES]
     width = max((len(name_ranks(value.ranks)) for value in shown), default=0)
     lines: list[Line] = [[(f"{name_ranks(v.ranks):{width}}   ", ""), (v.value, "value")] for v in shown]
-    if rest := difference.values[_MOST_VALUES:]:
+    if rest := difference.values[_MAX_VALUES:]:
         lines.append([(f"and {len(rest)} more values", "")])
     if difference.detail and lines:
         lines[-1].append((f"   ({difference.detail})", ""))
@@ -119,12 +120,12 @@ def _cycle(report: Content) -> list[Labelled]:
     if not report.cycle:
         return []
     names = [f"rank {rank}" for rank in report.cycle]
-    if len(names) > _MOST_CYCLE:
-        names[_MOST_CYCLE - 2 : -1] = [f"({len(names) - _MOST_CYCLE + 1} more)"]
+    if len(names) > _MAX_CYCLE:
+        names[_MAX_CYCLE - 2 : -1] = [f"({len(names) - _MAX_CYCLE + 1} more)"]
     return [("cycle", [(" -> ".join([*names, names[0]]), "value")])]
 
 
-def activity_rows(activities: Sequence[Activity], most: int = _MOST_ACTIVITIES) -> list[Labelled]:
+def activity_rows(activities: Sequence[Activity], most: int = _MAX_ACTIVITIES) -> list[Labelled]:
     rows = []
     for activity in activities[:most]:
         others = [other.frames for other in activities[:most] if other.frames != activity.frames]
@@ -162,9 +163,9 @@ def _frames_worth_showing(frames: tuple[Frame, ...], others: Sequence[tuple[Fram
 
 
 def _values_in_a_sentence(difference: Difference) -> str:
-    sides = [f"{v.value} on {name_ranks(v.ranks)}" for v in difference.values[:_MOST_VALUES]]
-    separator = "; " if any("," in name_ranks(v.ranks) for v in difference.values[:_MOST_VALUES]) else ", "
-    return separator.join(sides + ["..."] * (len(difference.values) > _MOST_VALUES))
+    sides = [f"{v.value} on {name_ranks(v.ranks)}" for v in difference.values[:_MAX_VALUES]]
+    separator = "; " if any("," in name_ranks(v.ranks) for v in difference.values[:_MAX_VALUES]) else ", "
+    return separator.join(sides + ["..."] * (len(difference.values) > _MAX_VALUES))
 
 
 def _variables(report: Content) -> list[Labelled]:
@@ -175,9 +176,9 @@ def _variables(report: Content) -> list[Labelled]:
 def _processes(report: Content) -> list[Labelled]:
     lines: list[Line] = [
         [(", ".join(filter(None, [f"rank {p.rank}: host {p.host}", f"process {p.pid}", p.device])), "")]
-        for p in report.processes[:_MOST_PROCESSES]
+        for p in report.processes[:_MAX_PROCESSES]
     ]
-    if rest := report.processes[_MOST_PROCESSES:]:
+    if rest := report.processes[_MAX_PROCESSES:]:
         lines.append([(f"and {len(rest)} more, on {len({p.host for p in rest})} host(s)", "")])
     return _labelled("runs on", lines)
 

@@ -2,8 +2,20 @@
 
 from rankcheck.store.barrier import store_barrier
 from rankcheck.store.base import Store
+from rankcheck.store.client import seconds_of
+from rankcheck.store.frames import READ_BYTES, FrameDecoder
 from rankcheck.store.memory import HashStore
-from rankcheck.store.prefix import PrefixStore
+from rankcheck.store.prefix import PrefixStore, host_of
 from rankcheck.store.tcp import TCPStore
 
-__all__ = ["HashStore", "PrefixStore", "Store", "TCPStore", "store_barrier"]
+__all__ = [
+    "READ_BYTES",
+    "FrameDecoder",
+    "HashStore",
+    "PrefixStore",
+    "Store",
+    "TCPStore",
+    "host_of",
+    "seconds_of",
+    "store_barrier",
+]

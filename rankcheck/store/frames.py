@@ -6,15 +6,15 @@ from typing import Any
 
 import msgpack
 
-MOST_FRAME_BYTES = 128 << 20
-_MOST_ITEMS = 1 << 17
+MAX_FRAME_BYTES = 128 << 20
+_MAX_ITEMS = 1 << 17
 READ_BYTES = 1 << 16
 
 
 class FrameDecoder:
     """Splits a byte stream into messages. It builds plain data only."""
 
-    def __init__(self, most_bytes: int = MOST_FRAME_BYTES) -> None:
+    def __init__(self, most_bytes: int = MAX_FRAME_BYTES) -> None:
         self._most_bytes = most_bytes
         self._unfinished = 0
         self._unpacker = msgpack.Unpacker(
@@ -22,8 +22,8 @@ class FrameDecoder:
             strict_map_key=False,
             read_size=min(4096, most_bytes),
             max_buffer_size=most_bytes + READ_BYTES,
-            max_array_len=_MOST_ITEMS,
-            max_map_len=_MOST_ITEMS,
+            max_array_len=_MAX_ITEMS,
+            max_map_len=_MAX_ITEMS,
             max_ext_len=0,
         )
 

@@ -23,14 +23,14 @@ import msgpack
 from rankcheck._threads import own_thread
 from rankcheck.errors import DistNetworkError
 from rankcheck.store.frames import READ_BYTES, FrameDecoder
-from rankcheck.store.table import BLOCKING, MOST_BYTES, Table
+from rankcheck.store.table import BLOCKING, MAX_BYTES, Table
 
 GREETING = b"rankcheck store 1\n"
 DONE: Final = 0
 TIMED_OUT: Final = 1
 REFUSED: Final = 2
 
-_MOST_STRANGERS = 256
+_MAX_STRANGERS = 256
 _LONGEST_POLL = 3600.0
 
 
@@ -108,7 +108,7 @@ class Server:
         connection = _Connection(accepted, accepted.fileno())
         self._connections[connection.fd] = self._strangers[connection.fd] = connection
         self._poller.register(connection.fd, select.POLLIN)
-        if len(self._strangers) > _MOST_STRANGERS:
+        if len(self._strangers) > _MAX_STRANGERS:
             self._drop_a_stranger()
 
     def _drop_a_stranger(self) -> bool:
@@ -137,7 +137,7 @@ class Server:
             self._drop(connection)
         elif connection.greeting == GREETING:
             del self._strangers[connection.fd]
-            connection.decoder = FrameDecoder(MOST_BYTES)
+            connection.decoder = FrameDecoder(MAX_BYTES)
             self._send(connection, GREETING)
 
     def _handle(self, connection: _Connection, kind: int, keys: Any, values: Any, seconds: Any) -> None:

@@ -16,7 +16,7 @@ COUNT: Final = 8
 WAIT: Final = 9
 
 BLOCKING = (GET, WAIT)  # these are carried out only once all their keys are set
-MOST_BYTES = 32 << 20  # of a request, and of a reply
+MAX_BYTES = 32 << 20  # of a request, and of a reply
 
 Keys = Sequence[str]
 
@@ -51,8 +51,8 @@ class Table:
 
     def _get(self, keys: Keys) -> list[bytes]:
         found = [self._values[key] for key in keys]
-        if sum(map(len, found)) > MOST_BYTES:
-            raise ValueError(f"the values asked for hold more than {MOST_BYTES} bytes")
+        if sum(map(len, found)) > MAX_BYTES:
+            raise ValueError(f"the values asked for hold more than {MAX_BYTES} bytes")
         return found
 
     def _add(self, keys: Keys, amount: bytes) -> bytes:
@@ -70,6 +70,6 @@ class Table:
 
     def _append(self, keys: Keys, more: bytes) -> None:
         held = self._values.get(keys[0], b"")
-        if len(held) + len(more) > MOST_BYTES:
-            raise ValueError(f"{keys[0]!r} would hold more than {MOST_BYTES} bytes")
+        if len(held) + len(more) > MAX_BYTES:
+            raise ValueError(f"{keys[0]!r} would hold more than {MAX_BYTES} bytes")
         self._values[keys[0]] = held + more

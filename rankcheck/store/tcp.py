@@ -16,11 +16,11 @@ from rankcheck.errors import DistNetworkError, DistStoreError
 from rankcheck.store.client import DEFAULT_TIMEOUT, Client, seconds_of, timed_out
 from rankcheck.store.frames import READ_BYTES, FrameDecoder
 from rankcheck.store.server import DONE, GREETING, TIMED_OUT, Server
-from rankcheck.store.table import MOST_BYTES
+from rankcheck.store.table import MAX_BYTES
 
 _ANSWER_SECONDS = 20.0  # what a server on a busy machine is allowed, beyond the wait that was asked for
 _LONGEST_PAUSE = 0.25
-_MOST_KEYS = 1 << 16
+_MAX_KEYS = 1 << 16
 
 
 class TCPStore(Client):
@@ -121,8 +121,8 @@ class TCPStore(Client):
 
     def _carry_out(self, kind: int, keys: list[str], values: list[bytes], seconds: float) -> Any:
         request = msgpack.packb((kind, keys, values, seconds))
-        if len(request) > MOST_BYTES or len(keys) > _MOST_KEYS:
-            raise DistStoreError(f"a store request may hold at most {MOST_BYTES} bytes and {_MOST_KEYS} keys")
+        if len(request) > MAX_BYTES or len(keys) > _MAX_KEYS:
+            raise DistStoreError(f"a store request may hold at most {MAX_BYTES} bytes and {_MAX_KEYS} keys")
         connection = self._take_connection()
         try:
             connection.settimeout(seconds + _ANSWER_SECONDS)
@@ -151,7 +151,7 @@ class TCPStore(Client):
 
 
 def _read_reply(connection: socket.socket) -> tuple[Any, ...]:
-    decoder = FrameDecoder(2 * MOST_BYTES)
+    decoder = FrameDecoder(2 * MAX_BYTES)
     while data := connection.recv(READ_BYTES):
         if replies := decoder.feed(data):
             return replies[0]

@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankcheck._launch.outcomes import Event, Outcomes, report_in
-from rankcheck.diagnosis.evidence import Posted
+from rankcheck._launch import Event, Outcomes, report_in
 from rankcheck.errors import ERROR_FOR_KIND, DesyncError
+from rankcheck.model import Posted
 from rankcheck.report import Report
-from rankcheck.wrapper.process_host import note_outcome
-from rankcheck.wrapper.registry import ask_status
+from rankcheck.wrapper import ask_status, note_outcome
 
 _BEGAN, _IDLE, _ENDED = "block began", "block idle", "block ended"
 _POLL_SECONDS = 0.02

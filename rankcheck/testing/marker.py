@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import pytest
 
-from rankcheck._launch.environment import BACKENDS, EMBEDDED, GLOO, has_torch
+from rankcheck._launch import BACKENDS, EMBEDDED, GLOO, has_torch
 
-_MOST_RANKS = 256
+_MAX_RANKS = 256
 _EMBEDDED_MODULE = "rankcheck.distributed"
 _USAGE = "@pytest.mark.ranks(4), or @pytest.mark.ranks(4, backend='gloo', timeout=60)"
 
@@ -48,8 +48,8 @@ def read_marker(item: pytest.Function) -> Wanted:
         size, backend, timeout = ranks(*marker.args, **marker.kwargs)
     except TypeError as error:
         refuse(f"{str(error).rpartition('<locals>.')[2]}. Write {_USAGE}.")
-    if type(size) is not int or not 1 <= size <= _MOST_RANKS:
-        refuse(f"the number of ranks must be a whole number from 1 to {_MOST_RANKS}, not {size!r}")
+    if type(size) is not int or not 1 <= size <= _MAX_RANKS:
+        refuse(f"the number of ranks must be a whole number from 1 to {_MAX_RANKS}, not {size!r}")
     backend = item.config.getini("rankcheck_backend") if backend is None else backend
     timeout = item.config.getini("rankcheck_timeout") if timeout is None else timeout
     return Wanted(size, _backend(backend, item), _seconds(timeout))

@@ -22,8 +22,7 @@ from typing import NoReturn
 
 import pytest
 
-from rankcheck._launch.environment import mark_of
-from rankcheck._launch.family import Family
+from rankcheck._launch import Family, mark_of
 from rankcheck.testing.rank import ADAPTERS, Order, become_rank
 
 _STOP = "stop"

@@ -21,16 +21,14 @@ from typing import Any, NoReturn
 
 import pytest
 
-from rankcheck._launch import environment as variables
-from rankcheck._launch.output import ERR, OUT
-from rankcheck._launch.whereabouts import answer_with_stack
+from rankcheck._launch import EMBEDDED, ERR, GLOO, OUT, answer_with_stack, checked_environment, of_rank
 from rankcheck.errors import DesyncError
-from rankcheck.report.files import write_whole
+from rankcheck.report import write_whole
 from rankcheck.testing import cargo, expecting
 from rankcheck.testing.marker import Wanted
-from rankcheck.wrapper.process_host import exit_now, flush_output
+from rankcheck.wrapper import exit_now, flush_output
 
-ADAPTERS = {variables.GLOO: "rankcheck.backends.torch.local", variables.EMBEDDED: "rankcheck.distributed"}
+ADAPTERS = {GLOO: "rankcheck.backends.torch", EMBEDDED: "rankcheck.distributed"}
 PASSED, FAILED, STOPPED, SKIPPED, XFAILED = "passed", "failed", "stopped", "skipped", "xfailed"
 
 
@@ -84,8 +82,8 @@ def _settle_in(order: Order, rank: int) -> None:
     answer_with_stack(order.folder)
     logging.root.handlers[:] = [logging.StreamHandler()]  # pytest's would keep the records in this process
     os.environ.clear()
-    checked = variables.checked(order.environment, order.folder)
-    os.environ.update(variables.of_rank(checked, rank, order.wanted.size, order.port))
+    checked = checked_environment(order.environment, order.folder)
+    os.environ.update(of_rank(checked, rank, order.wanted.size, order.port))
     os.chdir(order.cwd)
     tempfile.tempdir = str(order.folder.parent)
     if random := sys.modules.get("numpy.random"):
@@ -133,7 +131,7 @@ class _Rank:
     def _join(self) -> None:
         order = self._order
         adapter = import_module(ADAPTERS[order.wanted.backend])
-        if order.wanted.backend == variables.GLOO:
+        if order.wanted.backend == GLOO:
             self._dist = adapter.join_after_fork(order.folder / "store", self._rank, order.wanted.size)
         else:
             adapter.init_process_group()

@@ -15,11 +15,7 @@ from typing import NoReturn
 
 import pytest
 
-from rankcheck._launch.environment import mark_of, reserved_port
-from rankcheck._launch.family import Family
-from rankcheck._launch.outcomes import Outcomes, is_desync, word_exit
-from rankcheck._launch.output import Output, to_console
-from rankcheck._launch.whereabouts import locate
+from rankcheck._launch import Family, Outcomes, Output, is_desync, locate, mark_of, reserved_port, to_console, word_exit
 from rankcheck._ranks import fold, name_ranks
 from rankcheck.errors import ERROR_FOR_KIND
 from rankcheck.report import Report
@@ -31,8 +27,8 @@ from rankcheck.testing.rank import FAILED, PASSED, SKIPPED, STOPPED, XFAILED, Or
 
 _POLL_SECONDS = 0.005
 _AFTER_FAILURE_SECONDS = 0.5  # for other ranks to fail in their own way
-_MOST_TRACEBACKS = 3
-_MOST_REPORTS = 3
+_MAX_TRACEBACKS = 3
+_MAX_REPORTS = 3
 _DESTROYED, _RETURNED = "called destroy_process_group()", "reached the end of the test"
 
 
@@ -100,7 +96,7 @@ def _conclude(item: pytest.Function, end: _End) -> None:
     __tracebackhide__ = True
     desyncs = [report for report in end.reports if is_desync(report)]
     failed, stopped = end.with_outcome(FAILED), end.with_outcome(STOPPED)
-    parts = [_in_a_tests_terms(report).text for report in desyncs[:_MOST_REPORTS]]
+    parts = [_in_a_tests_terms(report).text for report in desyncs[:_MAX_REPORTS]]
     if desyncs and len(end.with_outcome(PASSED)) == len(end.results) and not end.deaths:
         parts.append("No rank let the error through. If it is meant, use rankcheck.testing.expect_desync().")
     parts += _word_tracebacks(failed)
@@ -114,7 +110,7 @@ def _conclude(item: pytest.Function, end: _End) -> None:
     for result in end.with_outcome(SKIPPED).values():
         raise pytest.skip.Exception(result.summary, _use_item_location=True)
     if stopped or end.reports:
-        texts = [report.text for report in end.reports[:_MOST_REPORTS]]
+        texts = [report.text for report in end.reports[:_MAX_REPORTS]]
         _fail(item, texts or _word_tracebacks(stopped), _first_error(stopped))
     if end.unchecked:
         refuse(f"the test ran unchecked: {end.unchecked}")
@@ -138,7 +134,7 @@ def _word_tracebacks(results: dict[int, RankResult]) -> list[str]:
     for index, ranks in enumerate(alike.values()):
         result = results[ranks[0]]
         headline = f"{name_ranks(ranks)} failed: {result.summary.partition(chr(10))[0]}"
-        is_shown = index < _MOST_TRACEBACKS and result.traceback.strip() not in headline
+        is_shown = index < _MAX_TRACEBACKS and result.traceback.strip() not in headline
         parts.append(f"{headline}\n\n{result.traceback}" if is_shown else headline)
     return parts
 

@@ -1,10 +1,27 @@
-"""The engine: check each call, then forward it; and keep watch for hangs.
+"""Run the engine in a process: the session, the way of one call, start-up and shut-down."""
 
-`Engine` is a state machine with no threads, sockets or clock of its own, so that it can be simulated.
-`Session` gives it those, and `ProcessGroupWrapper` is the way in for one group's calls.
-"""
+from rankcheck.wrapper.checked_group import CheckedGroup, group_id, note_creation
+from rankcheck.wrapper.process_host import OUTCOMES, Library, exit_now, flush_output, note_fault, note_outcome
+from rankcheck.wrapper.registry import Listing, ask_status, listings
+from rankcheck.wrapper.session import Session
+from rankcheck.wrapper.shutdown import leave
+from rankcheck.wrapper.startup import Startup, connect
 
-from rankcheck.wrapper.labels import label
-from rankcheck.wrapper.process_group import ProcessGroupWrapper
-
-__all__ = ["ProcessGroupWrapper", "label"]
+__all__ = [
+    "OUTCOMES",
+    "CheckedGroup",
+    "Library",
+    "Listing",
+    "Session",
+    "Startup",
+    "ask_status",
+    "connect",
+    "exit_now",
+    "flush_output",
+    "group_id",
+    "leave",
+    "listings",
+    "note_creation",
+    "note_fault",
+    "note_outcome",
+]

@@ -8,15 +8,11 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
-from rankcheck.diagnosis.records import AGREED, ASYNC, BLOCKING, CREATE, DISPUTED, MONITORED_BARRIER, Ending
+from rankcheck.capture import describe_ending, fsdp_module, is_from_backend, labels_by_thread
+from rankcheck.engine import Call, Caller, Names, Request
 from rankcheck.fingerprint import CollectiveFingerPrint
-from rankcheck.helper.meeting import stable_hash
-from rankcheck.wrapper import labels
-from rankcheck.wrapper.calls import Call, Caller, Request
-from rankcheck.wrapper.engine import Names
-from rankcheck.wrapper.introspect import describe_ending, is_from_backend
+from rankcheck.model import AGREED, ASYNC, BLOCKING, CREATE, DISPUTED, MONITORED_BARRIER, Ending, Site, stable_hash
 from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, TICK_SECONDS, Session
-from rankcheck.wrapper.sites import Site, fsdp_module
 
 _Result = TypeVar("_Result")
 _BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
@@ -134,7 +130,7 @@ class CheckedGroup:
         try:
             site = session.sites.at(frame)
             names = None
-            if labels.by_thread or site.is_orphan or site.fsdp_depth is not None or self._name_sites:
+            if labels_by_thread or site.is_orphan or site.fsdp_depth is not None or self._name_sites:
                 site, names = self._name(request, site, frame)
             error = sys.exc_info()[1]
             handling = None if error is None else self._describe_handling(error)
@@ -198,7 +194,7 @@ class CheckedGroup:
         if request.op == CREATE:
             return site, None
         callsite = site.users_chain() if self._name_sites and not request.is_transfer else None
-        names = (labels.by_thread.get(thread), module, callsite)
+        names = (labels_by_thread.get(thread), module, callsite)
         return site, None if names == (None, None, None) else names
 
     def _describe_handling(self, error: BaseException) -> Ending | None:

@@ -8,13 +8,11 @@ from pathlib import Path
 
 from rankcheck._console import say
 from rankcheck._records import pack
-from rankcheck.diagnosis.records import Split
-from rankcheck.diagnosis.traces import Event, Header, save_trace
-from rankcheck.wrapper.calls import Call
-from rankcheck.wrapper.ledger import HISTORY, Ledger
-from rankcheck.wrapper.snapshot import Snapshots, record_call, record_group, record_site
+from rankcheck.engine import HISTORY, Call, Ledger, Snapshots, record_call, record_group, record_site
+from rankcheck.model import CallsiteDivergence
+from rankcheck.traces import Event, Header, save_trace
 
-MOST_BYTES = 1 << 20  # of events; then the file starts again from a snapshot
+MAX_BYTES = 1 << 20  # of events; then the file starts again from a snapshot
 
 
 class TraceJournal:
@@ -29,7 +27,7 @@ class TraceJournal:
         self._split_counts: dict[tuple[int, int, int], int] = {}
 
     def called(self, call: Call) -> None:
-        if self._written > MOST_BYTES:
+        if self._written > MAX_BYTES:
             self.rewrite()
             return
         call.peer = call.request.peer
@@ -62,7 +60,7 @@ class TraceJournal:
             os.close(self._file)
             self._file = None
 
-    def _changed_splits(self, call: Call) -> tuple[Split, ...]:
+    def _changed_splits(self, call: Call) -> tuple[CallsiteDivergence, ...]:
         """A reader could not count these itself: the ranks' files start again at different calls."""
         changed = []
         for key, (split, site, (count,)) in self._ledger.splits.items():

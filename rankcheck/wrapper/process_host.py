@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from rankcheck._console import say
-from rankcheck.diagnosis.records import RankState, Scope, Wait
-from rankcheck.diagnosis.traces import Header, save_trace
-from rankcheck.report import Report, files
-from rankcheck.report.parts import Frame
+from rankcheck.capture import Describer, main_stack, scopes_of, survey_threads
+from rankcheck.engine import Ledger
+from rankcheck.model import Frame, RankState, Scope, Wait
+from rankcheck.report import Report, first_on_host, output_folder, publish_report, show_report
 from rankcheck.settings import Settings
-from rankcheck.wrapper import introspect
-from rankcheck.wrapper.ledger import Ledger
+from rankcheck.traces import Header, save_trace
 
 OUTCOMES = "_RANKCHECK_OUTCOMES"  # a folder in which a launcher of ours wants to hear how each rank fared
 
@@ -28,7 +27,7 @@ class Library:
 
     error: type[Exception] | None = None  # its users' `except` should catch our errors too
     device: Callable[[], str] = lambda: "cpu"
-    describe: introspect.Describer = lambda value: None
+    describe: Describer = lambda value: None
 
 
 def note_outcome(event: str, **facts: Any) -> None:
@@ -64,13 +63,13 @@ class ProcessHost:
         self._last_act = last_act
 
     def threads(self, ledger: Ledger) -> tuple[list[Wait], list[str]]:
-        return introspect.survey_threads(ledger)
+        return survey_threads(ledger)
 
     def stack(self) -> tuple[Frame, ...]:
-        return introspect.main_stack()
+        return main_stack()
 
     def scopes(self, thread: int) -> tuple[Scope, ...]:
-        return introspect.scopes_of(thread, self._library.describe)
+        return scopes_of(thread, self._library.describe)
 
     def device(self) -> str:
         return self._library.device()
@@ -78,19 +77,19 @@ class ProcessHost:
     def publish(self, report: Report, occasion: str, states: list[RankState]) -> Report:
         # Traces first: once the report is out, another rank may raise and the launcher kill this one.
         with contextlib.suppress(OSError):
-            folder = files.output_folder(self._settings.directory, report.job)
+            folder = output_folder(self._settings.directory, report.job)
             for index, state in enumerate(states):
                 save_trace(folder, self._header(state.rank), state, overwrite=index == 0)
-        report = files.publish(report, self._settings.directory, occasion)
+        report = publish_report(report, self._settings.directory, occasion)
         note_fault(report)
         return report
 
     def warn(self, report: Report) -> None:
-        files.show(report)
+        show_report(report)
 
     def say_once(self, topic: str, text: str) -> None:
         note_outcome(topic, text=text)
-        with files.first_on_host(f"{self._header(0).job}-{topic}") as first:
+        with first_on_host(f"{self._header(0).job}-{topic}") as first:
             if first:
                 say(text)
 

@@ -10,16 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankcheck._records import pack, unpack
-from rankcheck.diagnosis.evidence import Evidence
-from rankcheck.diagnosis.records import RankState
-from rankcheck.helper.meeting import Card
-from rankcheck.helper.tcp import Endpoint
-from rankcheck.helper.transport import GUEST, STATUS
-from rankcheck.report.files import private_folder, write_whole
+from rankcheck.diagnosis import Evidence
+from rankcheck.engine import MAX_DETAILED, Engine, Question
+from rankcheck.helper import GUEST, STATUS, greeting
+from rankcheck.model import Endpoint, PeerInfo, RankState
+from rankcheck.report import private_folder, write_whole
 from rankcheck.settings import Settings
-from rankcheck.store.frames import FrameDecoder
-from rankcheck.wrapper.engine import Engine
-from rankcheck.wrapper.inquiry import MOST_DETAILED, Question
+from rankcheck.store import FrameDecoder
 
 _CONNECT_SECONDS = 1.0
 
@@ -64,7 +61,7 @@ class _Reply:
     mode: str
     states: tuple[RankState, ...] = ()
     gone: tuple[int, ...] = ()
-    cards: tuple[Card, ...] = ()
+    peers: tuple[PeerInfo, ...] = ()
 
 
 def listings() -> Iterator[Listing]:
@@ -76,27 +73,27 @@ def listings() -> Iterator[Listing]:
 
 def answer_status(engine: Engine, reply: Callable[[bytes], None]) -> None:
     def send(evidence: Evidence) -> None:
-        cards = tuple(replace(card, endpoint=None) for card in evidence.cards.values())
+        peers = tuple(replace(peer, endpoint=None) for peer in evidence.peers.values())
         states = tuple(evidence.states.values())
-        reply(pack(_Reply(evidence.job, evidence.settings.mode, states, tuple(evidence.gone), cards)))
+        reply(pack(_Reply(evidence.job, evidence.settings.mode, states, tuple(evidence.gone), peers)))
 
     if engine.off:
         reply(pack(_Reply(engine.roster.job, "off")))
     else:
-        engine.inquiry.look(Question(tuple(engine.roster.ranks[:MOST_DETAILED])), send)
+        engine.inquiry.look(Question(tuple(engine.roster.ranks[:MAX_DETAILED])), send)
 
 
 def ask_status(listing: Listing, seconds: float) -> Evidence:
     """Have a rank survey its job. Raise ConnectionError if it has ended, TimeoutError if it is frozen."""
     endpoint, decoder = listing.endpoint, FrameDecoder()
     with socket.create_connection((endpoint.address, endpoint.port), seconds) as connection:
-        connection.sendall(endpoint.greeting_from(GUEST) + pack((STATUS,)))
+        connection.sendall(greeting(endpoint, GUEST) + pack((STATUS,)))
         while data := connection.recv(1 << 16):
             try:
                 replies = [unpack(_Reply, message[1]) for message in decoder.feed(data) if message[0] == STATUS]
             except (ValueError, IndexError, TypeError):
                 break  # another program has the port by now
             for reply in replies:
-                states, cards = {s.rank: s for s in reply.states}, {card.rank: card for card in reply.cards}
-                return Evidence(states, Settings(mode=reply.mode), cards, set(reply.gone), reply.job)
+                states, peers = {s.rank: s for s in reply.states}, {peer.rank: peer for peer in reply.peers}
+                return Evidence(states, Settings(mode=reply.mode), peers, set(reply.gone), reply.job)
     raise ConnectionResetError(f"rank {listing.rank} of job {listing.job} closed the connection")

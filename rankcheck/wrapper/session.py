@@ -14,22 +14,20 @@ from itertools import pairwise
 from typing import TypeVar
 
 from rankcheck._threads import own_thread
-from rankcheck.diagnosis.traces import FORMAT, Header
+from rankcheck.capture import Sites, module_of
+from rankcheck.engine import Engine
 from rankcheck.errors import ERROR_FOR_KIND, DesyncError, DistError, NotCheckedError, also
-from rankcheck.helper.meeting import Card
-from rankcheck.helper.tcp import Endpoint, TcpTransport
-from rankcheck.helper.transport import FAREWELL, GUEST, STATUS, Message
+from rankcheck.helper import FAREWELL, GUEST, STATUS, Message, TcpTransport
+from rankcheck.model import Endpoint, PeerInfo
 from rankcheck.report import Report
 from rankcheck.settings import Settings
-from rankcheck.wrapper.engine import Engine
-from rankcheck.wrapper.frames import module_of
+from rankcheck.traces import TRACE_FORMAT, Header
 from rankcheck.wrapper.process_host import Library, ProcessHost
 from rankcheck.wrapper.registry import Listing, answer_status
-from rankcheck.wrapper.sites import Sites
 
 TICK_SECONDS = 0.05
 BACKEND_ERROR_SECONDS = 4.0  # for a report on it: enough to go around a frozen leader and look twice
-_MOST_UNSENT_BYTES = 8 << 20
+_MAX_UNSENT_BYTES = 8 << 20
 _Error = TypeVar("_Error", bound=DistError)
 
 
@@ -44,12 +42,12 @@ class Session:
         self.pid = os.getpid()
         self.lock = threading.RLock()
         self.sites = Sites(sys._getframe())
-        self.transport = TcpTransport(rank, self, _MOST_UNSENT_BYTES)
+        self.transport = TcpTransport(rank, self, _MAX_UNSENT_BYTES)
         self.host = ProcessHost(settings, library, self.header, self.deliver)
         self.engine = Engine(settings, self.transport, self.host, time.monotonic)
         self.endpoint: Endpoint | None = None
         self.listing: Listing | None = None
-        self.id = 0  # of the meeting that covered every rank
+        self.id = 0  # of the rendezvous that covered every rank
         self.closed = False
         self._started = time.time()
         self._changed = threading.Condition(self.lock)
@@ -67,11 +65,11 @@ class Session:
                     self.engine.on_broken(peer)
 
     def header(self, rank: int) -> Header:
-        card = self.engine.roster.cards.get(rank, Card(rank))
-        where = (card.host, card.pid, card.device)
+        peer = self.engine.roster.peers.get(rank, PeerInfo(rank))
+        where = (peer.host, peer.pid, peer.device)
         ignore = tuple(sorted(self.settings.ignore))
         job = self.engine.roster.job
-        return Header(FORMAT, job, rank, self.world_size, *where, self.settings.mode, ignore, self._started)
+        return Header(TRACE_FORMAT, job, rank, self.world_size, *where, self.settings.mode, ignore, self._started)
 
     def listen(self, seconds: float, imminent: bool = False) -> None:
         """Handle what peers have sent, waiting up to `seconds` for something. Hold `lock` to call this.
@@ -147,7 +145,7 @@ class Session:
 
     def desync_error(self, report: Report) -> DesyncError:
         """Return the exception for a report, which then counts as delivered to this rank."""
-        self.engine.verdicts.owed = None
+        self.engine.verdicts.pending_error = None
         error = self.error(ERROR_FOR_KIND[report.kind], report.summary())
         error.report = report
         return error
@@ -197,7 +195,7 @@ class Session:
     def on_broken(self, peer: int) -> None:
         if self._thread.ident:
             self.engine.on_broken(peer)
-        else:  # if the meeting fails, that says why, and the rank that found the cause says it best
+        else:  # if the rendezvous fails, that says why, and the rank that found the cause says it best
             self._broken_early.append(peer)
 
     def _serve(self) -> None:

@@ -1,4 +1,4 @@
-"""Join a meeting: listen, leave a card, learn the decision, and prove that the helpers reach each other."""
+"""Join a rendezvous: listen, leave a peer, learn the decision, and prove that the helpers reach each other."""
 
 from __future__ import annotations
 
@@ -11,27 +11,25 @@ from collections.abc import Sequence
 from rankcheck._console import counted, say
 from rankcheck._ranks import name_ranks
 from rankcheck._version import VERSION
-from rankcheck.diagnosis.records import OPEN
 from rankcheck.errors import DistNetworkError, NotCheckedError
-from rankcheck.helper.addresses import choose_address, network_identity
-from rankcheck.helper.allgather import Route
-from rankcheck.helper.meeting import WORLD, Card, Decision, Meeting
-from rankcheck.report.files import output_folder
+from rankcheck.helper import WORLD, Decision, Rendezvous, Route, choose_address, network_identity
+from rankcheck.model import OPEN, PeerInfo
+from rankcheck.report import output_folder
 from rankcheck.settings import Settings
 from rankcheck.store import Store
 from rankcheck.wrapper.journal import TraceJournal
-from rankcheck.wrapper.leaving import leave_at_exit
 from rankcheck.wrapper.process_host import Library, note_outcome
 from rankcheck.wrapper.registry import Listing
 from rankcheck.wrapper.session import Session
+from rankcheck.wrapper.shutdown import leave_at_exit
 
 _LONGEST_START = 60.0
 _HELLO_SECONDS = 10.0
 _announced = False
 
 
-class Arrival:
-    """This rank's part in one meeting. The constructor never waits, so a backend can connect meanwhile."""
+class Startup:
+    """This rank's part in one rendezvous. The constructor never waits, so a backend can connect meanwhile."""
 
     def __init__(
         self,
@@ -43,27 +41,27 @@ class Arrival:
         timeout: float | None,
         problem: str = "",
     ) -> None:
-        self.meeting: Meeting | None = None
+        self.rendezvous: Rendezvous | None = None
         self._session = session
         self._members = members
         self._budget = min(_LONGEST_START, (timeout or 2 * _LONGEST_START) / 2)
         self._failure = ""
         try:
-            card = self._card(master, problem)
-            self.meeting = Meeting(store, topic, session.rank, members)
-            self.meeting.arrive(card)
+            peer = self._own_info(master, problem)
+            self.rendezvous = Rendezvous(store, topic, session.rank, members)
+            self.rendezvous.arrive(peer)
         except Exception as error:
             self._failure = _word_failure(session, error)
 
     def complete(self, why_absent: str, all_have_come: bool = False) -> int | None:
-        """Return the meeting's id, or None if the members go unchecked, which one of them has then said."""
+        """Return the rendezvous's id, or None if the members go unchecked, which one of them has then said."""
         session = self._session
         decision = Decision(session.rank, refusal=self._failure)
         try:
-            if self.meeting and not self._failure:
-                decision = self.meeting.decision(0.0 if all_have_come else 0.9 * self._budget, why_absent)
+            if self.rendezvous and not self._failure:
+                decision = self.rendezvous.decision(0.0 if all_have_come else 0.9 * self._budget, why_absent)
                 if not decision.refusal:
-                    decision = self._connect(self.meeting, decision)
+                    decision = self._connect(self.rendezvous, decision)
         except Exception as error:
             decision = Decision(session.rank, refusal=_word_failure(session, error))
             with session.lock:
@@ -81,7 +79,7 @@ class Arrival:
             say(f"the {scope} goes on unchecked: {decision.refusal}")
         return None
 
-    def _card(self, master: str, problem: str) -> Card:
+    def _own_info(self, master: str, problem: str) -> PeerInfo:
         session, settings = self._session, self._session.settings
         if settings.mode == "invalid":
             problem = "the value of RANKCHECK could not be read"
@@ -97,31 +95,31 @@ class Arrival:
             problem = problem or str(error)
         terms = {"rankcheck's version": VERSION, **settings.terms()}
         where = (socket.gethostname(), os.getpid(), session.library.device())
-        return Card(session.rank, *where, session.endpoint, network, terms, problem)
+        return PeerInfo(session.rank, *where, session.endpoint, network, terms, problem)
 
-    def _connect(self, meeting: Meeting, decision: Decision) -> Decision:
+    def _connect(self, rendezvous: Rendezvous, decision: Decision) -> Decision:
         session, transport = self._session, self._session.transport
         whole = len(self._members) == session.world_size
         with session.lock:
             if decision.one_host and whole:
                 transport.keep_to_loopback()
-            transport.endpoints.update({card.rank: card.endpoint for card in decision.cards if card.endpoint})
-            on_this_host = [card.host for card in decision.cards].count(socket.gethostname())
+            transport.endpoints.update({peer.rank: peer.endpoint for peer in decision.peers if peer.endpoint})
+            on_this_host = [peer.host for peer in decision.peers].count(socket.gethostname())
             transport.has_spare_cores = on_this_host <= (os.cpu_count() or 1)
-            session.engine.roster.add(decision.cards, decision.id, whole)
+            session.engine.roster.add(decision.peers, decision.id, whole)
         deadline = time.monotonic() + min(_HELLO_SECONDS + len(self._members) / 100, 0.8 * self._budget)
         route = Route(session.rank, self._members)
         neighbours = {*route.parent, *route.children}
         # The first round proves that this rank hears the others, and the second that every rank does.
-        if all(self._greet(meeting, decision.id, sequence, neighbours, deadline) for sequence in (1, 2)):
+        if all(self._greet(rendezvous, decision.id, sequence, neighbours, deadline) for sequence in (1, 2)):
             session.id = decision.id if whole else session.id
             return decision
-        refusal = meeting.called_off() or meeting.call_off(self._why_unreached(neighbours))
+        refusal = rendezvous.called_off() or rendezvous.call_off(self._why_unreached(neighbours))
         with session.lock:
             session.engine.stand_down(refusal.refusal, quietly=True)
         return refusal
 
-    def _greet(self, meeting: Meeting, number: int, sequence: int, neighbours: set[int], deadline: float) -> bool:
+    def _greet(self, rendezvous: Rendezvous, number: int, sequence: int, neighbours: set[int], deadline: float) -> bool:
         """Say whether an all-gather among the members has come through."""
         session, engine = self._session, self._session.engine
         with session.lock:
@@ -133,7 +131,7 @@ class Arrival:
 
         while pending() and time.monotonic() < deadline:
             session.wait_while(pending, 0.5 if len(neighbours) < 8 else 2.0)
-            if pending() and meeting.called_off():
+            if pending() and rendezvous.called_off():
                 break
         return hello.status != OPEN and not engine.off
 
@@ -184,7 +182,7 @@ def connect(
     """Meet ranks 0 to `size` - 1 through a store. If they go unchecked, the session checks nothing."""
     session = Session(rank, size, settings, library or Library())
     try:
-        arrival = Arrival(session, store, WORLD, range(size), master, timeout)
+        arrival = Startup(session, store, WORLD, range(size), master, timeout)
         if arrival.complete("did not switch rankcheck on") is None:
             session.close()
     except BaseException:

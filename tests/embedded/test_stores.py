@@ -176,11 +176,11 @@ def test_garbage_ends_only_its_own_connection(master, data):
 
 
 def test_an_oversized_frame_ends_only_its_own_connection(master):
-    assert_is_dropped(master, b"\xc6\x7f\xff\xff\xff" + bytes(table.MOST_BYTES + (1 << 20)))
+    assert_is_dropped(master, b"\xc6\x7f\xff\xff\xff" + bytes(table.MAX_BYTES + (1 << 20)))
     with pytest.raises(DistStoreError, match="at most"):
-        master.set("big", bytes(table.MOST_BYTES))
-    master.set("big", bytes(table.MOST_BYTES // 8))
-    assert len(master.get("big")) == table.MOST_BYTES // 8
+        master.set("big", bytes(table.MAX_BYTES))
+    master.set("big", bytes(table.MAX_BYTES // 8))
+    assert len(master.get("big")) == table.MAX_BYTES // 8
     with pytest.raises(DistStoreError, match="more than"):
         master.multi_get(["big"] * 9)
 

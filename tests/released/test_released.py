@@ -9,8 +9,8 @@ import pytest
 
 import rankcheck
 from rankcheck.cli.verdict import Exit
-from rankcheck.diagnosis.traces import MAGIC, read_trace
 from rankcheck.settings import Settings
+from rankcheck.traces.format import MAGIC, read_trace
 from tests.released import surface
 from tests.reports.conftest import FORMAT_1
 

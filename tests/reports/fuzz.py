@@ -13,13 +13,13 @@ from pathlib import Path
 import msgpack
 
 from rankcheck import Report
-from rankcheck.diagnosis.dumps import Dump
-from rankcheck.diagnosis.offline import diagnose_dumps, diagnose_traces
-from rankcheck.diagnosis.saved import parse
-from rankcheck.diagnosis.traces import MAGIC
 from rankcheck.report.html import render_page
+from rankcheck.traces.dumps import Dump
+from rankcheck.traces.format import MAGIC
+from rankcheck.traces.offline import diagnose_dumps, diagnose_traces
+from rankcheck.traces.saved import parse
 
-MOST_MEMORY = 2 << 30
+MAX_MEMORY = 2 << 30
 ODD_VALUES = [
     None,
     True,
@@ -73,7 +73,7 @@ def damage_values(data, rng):
 
 
 def main(seed, rounds, *paths):
-    resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     rng, files = random.Random(int(seed)), [Path(path).read_bytes() for path in paths]
     intact, used = list(map(parse, files)), 0
     for _ in range(int(rounds)):

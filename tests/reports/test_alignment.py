@@ -3,7 +3,7 @@
 
 import pytest
 
-from rankcheck.diagnosis.advice import EXTRA_CALL, SAME_CALLS, SKIPPED_STEP
+from rankcheck.diagnosis.explain.advice import EXTRA_CALL, SAME_CALLS, SKIPPED_STEP
 
 
 def extra_call_then_many(rank):

@@ -11,8 +11,8 @@ import msgpack
 import pytest
 
 from rankcheck import Report
-from rankcheck.diagnosis.saved import MOST_BYTES
-from rankcheck.diagnosis.traces import MAGIC
+from rankcheck.traces.format import MAGIC
+from rankcheck.traces.saved import MAX_BYTES
 from tests.reports.conftest import FORMAT_1
 
 REPORT = (FORMAT_1 / "report.json").read_bytes()
@@ -67,7 +67,7 @@ def test_missing_empty_oversized_and_special_paths(cli, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, start in (("large.json", b"{"), ("large.trace", MAGIC)):
         (tmp_path / name).write_bytes(start)
-        os.truncate(tmp_path / name, MOST_BYTES + 1)
+        os.truncate(tmp_path / name, MAX_BYTES + 1)
     result = cli("report", tmp_path)
     assert result.code == 1 and "not a regular file" in result.err
     assert "the limit is 32 MiB" in result.err and "the limit is 8 MiB" in result.err

@@ -11,8 +11,9 @@ from dataclasses import replace
 import pytest
 
 from rankcheck import Report
+from rankcheck.model.frames import Frame
 from rankcheck.report.html import render_page
-from rankcheck.report.parts import Activity, Cell, Frame, Row
+from rankcheck.report.parts import Activity, Cell, Row
 from tests.reports.conftest import FORMAT_1
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)

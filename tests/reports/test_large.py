@@ -1,9 +1,9 @@
 import pytest
 
 from benchmarks.large_reports import FAULTS
-from rankcheck.diagnosis.examine import examine
-from rankcheck.diagnosis.explain import explain
-from rankcheck.diagnosis.status import describe_status
+from rankcheck.diagnosis.explain.reports import explain_finding
+from rankcheck.diagnosis.explain.status import describe_status
+from rankcheck.diagnosis.find.examine import examine
 
 HEADLINES = {
     "one rank differs": "rank 17 disagrees on shape",
@@ -16,7 +16,7 @@ HEADLINES = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_10000_ranks_fit_on_a_screen(fault):
     evidence = FAULTS[fault](10_000)
-    report = explain(evidence, examine(evidence)[0])
+    report = explain_finding(evidence, examine(evidence)[0])
     assert report.headline.startswith(HEADLINES[fault])
     for text in (report.text, describe_status(evidence)):
         assert len(text.splitlines()) <= 60 and max(map(len, text.splitlines())) < 200

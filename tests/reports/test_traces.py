@@ -8,8 +8,8 @@ import signal
 
 import pytest
 
-from rankcheck.diagnosis.traces import read_trace
-from rankcheck.wrapper.journal import MOST_BYTES
+from rankcheck.traces.format import read_trace
+from rankcheck.wrapper.journal import MAX_BYTES
 
 TRACED = {"RANKCHECK_TRACE": 1}
 
@@ -81,7 +81,7 @@ def test_live_traces_stay_bounded_and_keep_splits_from_before_and_after_they_sta
     def program(rank):
         import rankcheck.wrapper.journal
 
-        rankcheck.wrapper.journal.MOST_BYTES = 20_000 + 7_000 * rank  # so the files start again at different calls
+        rankcheck.wrapper.journal.MAX_BYTES = 20_000 + 7_000 * rank  # so the files start again at different calls
         for step in range(700):
             if rank == 0 and step in (3, 690):
                 dist.all_reduce(torch.ones(1))
@@ -106,7 +106,7 @@ def test_a_long_job_s_trace_stays_near_the_limit(run, tmp_path):
                 print("size", os.path.getsize(*glob.glob("out/*/*.trace")))
 
     sizes = [int(line[5:]) for line in run(program, 1, env=TRACED).output.splitlines() if line.startswith("size ")]
-    assert MOST_BYTES / 2 < max(sizes) < 1.2 * MOST_BYTES and sizes != sorted(sizes)
+    assert MAX_BYTES / 2 < max(sizes) < 1.2 * MAX_BYTES and sizes != sorted(sizes)
 
 
 def test_a_killed_rank_is_named_from_the_survivors_traces(run, cli, tmp_path):

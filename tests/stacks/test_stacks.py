@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from rankcheck.diagnosis.frameworks import DDP_BUCKET, DTENSOR, LIGHTNING_LOG
+from rankcheck.diagnosis.explain.frameworks import DDP_BUCKET, DTENSOR, LIGHTNING_LOG
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import runpy
 import sys
 import sysconfig
 
-from rankcheck.wrapper.frames import describe, walk
+from rankcheck.capture.frames import describe_frames, walk
 
 SITE = "/env/lib/site-packages"
 
@@ -14,7 +14,7 @@ def users_files(*callers):
 
     def innermost():
         frames = list(walk(sys._getframe(1)))[: len(callers)]
-        return [frame.file for frame in describe((frame, 1) for frame in frames) if frame.user]
+        return [frame.file for frame in describe_frames((frame, 1) for frame in frames) if frame.user]
 
     call = innermost
     for file, module in reversed(callers):
@@ -38,6 +38,6 @@ def test_a_console_script_does_not_hide_the_users_installed_package():
 
 def test_the_launcher_is_not_the_users(tmp_path):
     script = tmp_path / "train.py"
-    script.write_text("import traceback\nframes = describe(traceback.walk_stack(here()))\n")
-    tools = {"describe": describe, "here": lambda: sys._getframe(1)}
+    script.write_text("import traceback\nframes = describe_frames(traceback.walk_stack(here()))\n")
+    tools = {"describe": describe_frames, "here": lambda: sys._getframe(1)}
     assert [frame.file for frame in runpy.run_path(str(script), tools)["frames"]] == [str(script)]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from rankcheck.backends.cpu.reduce_op import PremulSum, ReduceOp, Reduction
 from rankcheck.errors import DistBackendError
-from rankcheck.wrapper.reduce_op import PremulSum, ReduceOp, Reduction
 
 Array = npt.NDArray[Any]
 

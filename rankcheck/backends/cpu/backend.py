@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from rankcheck.backends.cpu.algorithms import Algorithms, Array, Steps, split
+from rankcheck.backends.cpu.reduce_op import Reduction
 from rankcheck.backends.cpu.wire import Wire, WireWork
 from rankcheck.errors import DistBackendError
 from rankcheck.store import Store
-from rankcheck.wrapper.reduce_op import Reduction
 
 _HUB_HEAD_START = timedelta(seconds=5)
 

@@ -10,7 +10,7 @@ from typing import Final
 from rankcheck._ranks import name_ranks
 from rankcheck.backends.cpu.algorithms import Steps
 from rankcheck.errors import DistBackendError, DistError, DistNetworkError
-from rankcheck.helper.transport import Message, Transport
+from rankcheck.helper import Message, Transport
 
 WAKE: Final = 1  # from a rank to itself, to end a wait on the sockets
 _PART: Final = 2  # the start of data that is too large for one frame

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+from rankcheck.backends.cpu.array_calls import ArrayCall, ArrayMethods, Work, device_of
 from rankcheck.backends.cpu.registry import Backend, BackendOptions, backends_by_device, make_backend
+from rankcheck.backends.cpu.wrapper import Finished, backend_method, finish
 from rankcheck.errors import DistBackendError, DistError, DistNetworkError, DistStoreError
-from rankcheck.store import PrefixStore, Store, store_barrier
-from rankcheck.store.client import seconds_of
-from rankcheck.wrapper.array_calls import ArrayCall, ArrayMethods, Work, device_of
-from rankcheck.wrapper.process_group import Finished, backend_method, finish
+from rankcheck.store import PrefixStore, Store, seconds_of, store_barrier
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 

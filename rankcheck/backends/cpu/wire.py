@@ -14,13 +14,10 @@ from rankcheck._threads import own_thread
 from rankcheck.backends.cpu.algorithms import Steps
 from rankcheck.backends.cpu.exchanges import WAKE, Exchanges, Operation
 from rankcheck.errors import DistBackendError, DistError, DistNetworkError
-from rankcheck.helper.addresses import LOOPBACK, choose_address
-from rankcheck.helper.tcp import Endpoint, TcpTransport
-from rankcheck.helper.transport import Message
+from rankcheck.helper import LOOPBACK, Message, TcpTransport, choose_address
+from rankcheck.model import Endpoint
 from rankcheck.settings import Settings
-from rankcheck.store import Store
-from rankcheck.store.client import seconds_of
-from rankcheck.store.prefix import host_of
+from rankcheck.store import Store, host_of, seconds_of
 
 _TIDY_SECONDS = 1.0
 _FLUSH_SECONDS = 1.0

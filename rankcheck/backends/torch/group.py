@@ -7,13 +7,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rankcheck.backends.cpu import ProcessGroupWrapper
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name
-from rankcheck.diagnosis.records import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM
+from rankcheck.engine import MAX_REQUESTS, Request
 from rankcheck.fingerprint import Arguments, describe_call
-from rankcheck.wrapper.calls import MOST_REQUESTS, Request
-from rankcheck.wrapper.process_group import ProcessGroupWrapper
-from rankcheck.wrapper.session import Session
+from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM
+from rankcheck.wrapper import Session
 
 FAKE = "fake"
 _TAGLESS = ("nccl", "xccl")
@@ -36,7 +36,7 @@ class TorchGroup(ProcessGroupWrapper):
         self.group.interrupt = self._interrupt
 
     def learn(self, key: tuple[Any, ...], op: Op, arguments: Sequence[Any], style: str) -> Request | None:
-        if len(self.requests) >= MOST_REQUESTS:
+        if len(self.requests) >= MAX_REQUESTS:
             self.requests.clear()
         request = self.requests[key] = self._describe(op, arguments, style)
         return request

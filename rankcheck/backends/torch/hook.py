@@ -17,9 +17,9 @@ import torch.distributed as dist
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.ops import Op
-from rankcheck.diagnosis.records import BLOCKING
+from rankcheck.engine import Call
 from rankcheck.errors import DistError
-from rankcheck.wrapper.calls import Call
+from rankcheck.model import BLOCKING
 
 _UNKNOWN: Any = object()
 _Origin = tuple[TorchGroup, Call]

@@ -16,31 +16,32 @@ import torch.distributed as dist
 
 from rankcheck._ranks import name_ranks
 from rankcheck._threads import OWN_THREAD
-from rankcheck.diagnosis.activities import users_frames
+from rankcheck.capture import stack_of
+from rankcheck.diagnosis import users_frames
 from rankcheck.errors import DesyncTimeoutError, also
-from rankcheck.helper.meeting import WORLD, Meeting
-from rankcheck.report import Report, files
-from rankcheck.report.parts import Activity
+from rankcheck.helper import WORLD, Rendezvous
+from rankcheck.report import Activity, Report, publish_report, show_report
 from rankcheck.settings import Settings
-from rankcheck.wrapper.introspect import stack_of
-from rankcheck.wrapper.process_host import note_fault
+from rankcheck.wrapper import note_fault
 
 _USUAL_SKEW_SECONDS = 5.0  # a client that comes before its store backs off for seconds
 _Result = TypeVar("_Result")
 
 
-def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step: Callable[[], _Result]) -> _Result:
+def watch(
+    rendezvous: Rendezvous, store: Any, settings: Settings, timeout: float, step: Callable[[], _Result]
+) -> _Result:
     """Run a step that waits for every rank. Warn if it is slow, and give its timeout a report."""
     began = time.monotonic()
     frame: FrameType | None = sys._getframe()
 
     def describe(client: Any, kind: str) -> Report | None:
-        absent = meeting.absent(client)
-        if absent[:1] == [0] and client.check([f"{meeting.name}/hosting"]):
+        absent = rendezvous.absent(client)
+        if absent[:1] == [0] and client.check([f"{rendezvous.name}/hosting"]):
             del absent[0]
         if not absent:
             return None
-        present = tuple(sorted(set(meeting.members).difference(absent)))
+        present = tuple(sorted(set(rendezvous.members).difference(absent)))
         waiting = Activity(present, "init_process_group", frames=users_frames(stack_of(frame)), waits_for=tuple(absent))
         return Report(
             kind,
@@ -52,15 +53,15 @@ def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step
                 "Check that those processes were started, with this MASTER_ADDR, MASTER_PORT and WORLD_SIZE, and "
                 "look in their logs. A rank that runs without rankcheck is counted among them.",
             ),
-            job=(job := client.compare_set(f"{meeting.name}/job", "", os.urandom(4).hex()).decode()),
+            job=(job := client.compare_set(f"{rendezvous.name}/job", "", os.urandom(4).hex()).decode()),
             id=job,
         )
 
     def warn() -> None:
         with contextlib.suppress(RuntimeError):
             client = store.clone()  # the main thread is blocking the original
-            if client.add(f"{meeting.name}/warned", 1) == 1 and (report := describe(client, "warning")):
-                files.show(report)
+            if client.add(f"{rendezvous.name}/warned", 1) == 1 and (report := describe(client, "warning")):
+                show_report(report)
 
     patience = max(settings.warn_after, min(_USUAL_SKEW_SECONDS, timeout / 2))
     timer = threading.Timer(min(patience, threading.TIMEOUT_MAX), warn)
@@ -76,7 +77,7 @@ def watch(meeting: Meeting, store: Any, settings: Settings, timeout: float, step
                 report = describe(store, "timeout")
         if report is None:
             raise
-        report = files.publish(report, settings.directory, report.id)
+        report = publish_report(report, settings.directory, report.id)
         note_fault(report)
         ours = also(DesyncTimeoutError, type(error) if isinstance(error, dist.DistError) else dist.DistError)(
             report.summary()
@@ -106,8 +107,8 @@ def host_store(settings: Settings, arguments: dict[str, Any], make: Callable[[],
             use_libuv=arguments.get("use_libuv", True),
         )
         store = dist.PrefixStore("default_pg", server)
-        meeting = Meeting(store, WORLD, 0, range(size), visiting=False)
-        store.set(f"{meeting.name}/hosting", "1")
+        rendezvous = Rendezvous(store, WORLD, 0, range(size), visiting=False)
+        store.set(f"{rendezvous.name}/hosting", "1")
     except (RuntimeError, ValueError, KeyError, TypeError):
         return make()
-    return watch(meeting, store, settings, timeout.total_seconds(), make)
+    return watch(rendezvous, store, settings, timeout.total_seconds(), make)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.group import FAKE
 from rankcheck.store import Store
-from rankcheck.wrapper.process_host import Library
+from rankcheck.wrapper import Library
 
 
 def _device() -> str:

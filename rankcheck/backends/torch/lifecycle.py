@@ -16,17 +16,13 @@ from rankcheck.backends.torch import hook, internals, latecomers
 from rankcheck.backends.torch.group import FAKE, TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
 from rankcheck.backends.torch.library import LIBRARY, why_unseen
-from rankcheck.diagnosis.activities import DEFAULT_GROUP
 from rankcheck.errors import NotCheckedError, also
-from rankcheck.helper.meeting import WORLD
+from rankcheck.helper import WORLD
+from rankcheck.model import DEFAULT_GROUP
 from rankcheck.report import Report
 from rankcheck.settings import Settings
-from rankcheck.store.prefix import host_of
-from rankcheck.wrapper.checked_group import note_creation
-from rankcheck.wrapper.leaving import leave
-from rankcheck.wrapper.process_host import note_outcome
-from rankcheck.wrapper.session import Session
-from rankcheck.wrapper.startup import Arrival
+from rankcheck.store import host_of
+from rankcheck.wrapper import Session, Startup, leave, note_creation, note_outcome
 
 
 class _State:
@@ -78,10 +74,10 @@ def wrap(group: Any, settings: Settings) -> Any:
     else:
         session = _state.session or Session(dist.get_rank(), dist.get_world_size(), settings, LIBRARY)
     ranks = members or range(inner.size())
-    if (meeting := _meet(session, inner, "wrap", ranks, "did not call rankcheck.wrap() on this group")) is not None:
+    if (rendezvous := _meet(session, inner, "wrap", ranks, "did not call rankcheck.wrap() on this group")) is not None:
         _state.session = _state.session if members is None else session
         _state.left_alone.discard(inner)
-        _register(TorchGroup(session, _title(inner), ranks, str(meeting), None), inner)
+        _register(TorchGroup(session, _title(inner), ranks, str(rendezvous), None), inner)
     return group
 
 
@@ -96,16 +92,16 @@ def unwrap(group: Any) -> Any:
 
 def _meet(session: Session, inner: Any, topic: str, members: Sequence[int], why_absent: str) -> int | None:
     problem = internals.what_is_missing()
-    store, meeting = inner.get_group_store(), None
+    store, rendezvous = inner.get_group_store(), None
     try:
         timeout = None if problem else internals.timeout_of(inner)
-        meeting = Arrival(session, store, topic, members, host_of(store), timeout, problem).complete(why_absent)
+        rendezvous = Startup(session, store, topic, members, host_of(store), timeout, problem).complete(why_absent)
     finally:
-        if meeting is None and session is not _state.session:
+        if rendezvous is None and session is not _state.session:
             session.close()
-    if meeting is not None:
+    if rendezvous is not None:
         _install_hooks()
-    return meeting
+    return rendezvous
 
 
 def _install_hooks() -> None:
@@ -153,9 +149,9 @@ def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) 
     session, members = Session(spec.rank, spec.size, settings, LIBRARY), range(spec.size)
     try:
         problem = internals.what_is_missing()
-        arrival = Arrival(session, spec.store, WORLD, members, host_of(spec.store), spec.timeout, problem)
-        meeting = arrival.meeting
-        made = latecomers.watch(meeting, spec.store, settings, spec.timeout or 0, make) if meeting else make()
+        arrival = Startup(session, spec.store, WORLD, members, host_of(spec.store), spec.timeout, problem)
+        rendezvous = arrival.rendezvous
+        made = latecomers.watch(rendezvous, spec.store, settings, spec.timeout or 0, make) if rendezvous else make()
         if reason := why_unseen(made[0]):
             _give_up(settings, reason, spec.rank == 0)
         elif _connects_at_once(spec):
@@ -217,11 +213,11 @@ def _release(inner: Any, how: str) -> None:
 
 def _before_shutdown(inner: Any) -> None:
     group, session = hook.checked.get(id(inner)), _state.session
-    owed = _retire(inner, patient=True)
+    pending_error = _retire(inner, patient=True)
     if group and group.group.broken_by and "nccl" in internals.backend_names(inner).values():
         inner.abort()  # NCCL's shutdown would wait for a call that can never end
-    if owed and session:
-        raise session.desync_error(owed)
+    if pending_error and session:
+        raise session.desync_error(pending_error)
 
 
 def _before_abort(inner: Any) -> None:
@@ -241,13 +237,13 @@ def _retire(inner: Any, patient: bool) -> Report | None:
         _release(inner, "destroyed")
         return None
     _state = _State()
-    owed = leave(session, "destroyed", sys.exc_info()[1], patient)
+    pending_error = leave(session, "destroyed", sys.exc_info()[1], patient)
     for key, group in list(hook.checked.items()):
         if group.session is session:
             group.end("destroyed")
             hook.checked.pop(key).inner = None
     hook.forget_handles()
-    return owed
+    return pending_error
 
 
 def _key(name: str) -> str:

@@ -1,0 +1,27 @@
+"""Look at the user's program without running it: stacks, call sites, threads, variables, labels, secrets."""
+
+from rankcheck.capture.endings import describe_ending, is_from_backend
+from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
+from rankcheck.capture.labels import label, labels_by_thread
+from rankcheck.capture.secrets import scrub
+from rankcheck.capture.sites import Sites, fsdp_module
+from rankcheck.capture.threads import survey_threads
+from rankcheck.capture.variables import Describer, scopes_of
+
+__all__ = [
+    "Describer",
+    "Sites",
+    "describe_ending",
+    "for_reading",
+    "fsdp_module",
+    "is_from_backend",
+    "label",
+    "labels_by_thread",
+    "main_stack",
+    "module_of",
+    "scopes_of",
+    "scrub",
+    "stack_of",
+    "survey_threads",
+    "walk",
+]

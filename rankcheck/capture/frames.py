@@ -1,0 +1,90 @@
+"""Python frames as records, and which of them are the user's."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
+from types import FrameType
+
+from rankcheck.capture.secrets import scrub
+from rankcheck.model import BACKWARD, Frame, Origin, make_frames, origin_of
+
+_MAX_FRAMES = 64
+_LONGEST_SOURCE = 100
+_OURS = ("rankcheck.wrapper", "rankcheck.capture", "rankcheck.checks", "rankcheck.backends")
+# The program begins inside one of these. What lies beyond is a launcher, a debugger or a test runner.
+_LAUNCHERS = {"_run_code": "runpy", "spawn_main": "multiprocessing.spawn", "become_rank": "rankcheck.testing.rank"}
+
+
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = None if _is_launcher(frame) else frame.f_back
+
+
+def threads_in_backward() -> list[tuple[int, FrameType]]:
+    """Return the threads that wait in backward(), each with its innermost frame."""
+    return [pair for pair in sys._current_frames().items() if pair[1].f_code.co_name == BACKWARD]
+
+
+def module_of(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name if type(name) is str else ""
+
+
+def is_users(frame: FrameType) -> bool:
+    return origin_of(frame.f_code.co_filename, module_of(frame)) is Origin.USER
+
+
+def describe_frames(frames: Iterable[tuple[FrameType, int | None]]) -> tuple[Frame, ...]:
+    """Record (frame, line) pairs, innermost first, without their source."""
+    program = takewhile(lambda pair: not _is_launcher(pair[0]), frames)
+    places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name, module_of(frame)) for frame, line in program]
+    return tuple(frame for frame in make_frames(places) if not frame.module.startswith(_OURS))
+
+
+@lru_cache(maxsize=1024)
+def for_reading(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Keep the frames that a report can use, and add the user's source lines."""
+    last_user = max((index for index, frame in enumerate(frames) if frame.user), default=len(frames))
+    first_user = next((index for index, frame in enumerate(frames) if frame.user), len(frames))
+    inside = frames[:first_user]
+    if len(inside) > _MAX_FRAMES:
+        inside = inside[: _MAX_FRAMES // 2] + inside[-_MAX_FRAMES // 2 :]
+    outside = [_with_source(frame) for frame in frames[first_user : last_user + 1] if frame.user]
+    return (*inside, *outside[:_MAX_FRAMES])
+
+
+def _is_launcher(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _LAUNCHERS and _LAUNCHERS[frame.f_code.co_name] == module_of(frame)
+
+
+def _with_source(frame: Frame) -> Frame:
+    source = scrub(linecache.getline(frame.file, frame.line).strip())
+    if len(source) > _LONGEST_SOURCE:
+        source = source[: _LONGEST_SOURCE - 3] + "..."
+    return replace(frame, source=source, short_file=_short(frame.file))
+
+
+@lru_cache(maxsize=256)
+def _short(file: str) -> str:
+    roots = [sys.path[0] if sys.path else ""]
+    try:
+        roots.insert(0, os.getcwd())
+    except OSError:
+        return file
+    return next((file[len(root) + 1 :] for root in roots if len(root) > 1 and file.startswith(root + os.sep)), file)
+
+
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    return for_reading(describe_frames((each, each.f_lineno) for each in walk(frame)))
+
+
+def main_stack() -> tuple[Frame, ...]:
+    return stack_of(sys._current_frames().get(threading.main_thread().ident or 0))

@@ -1,0 +1,103 @@
+"""Tell which of this process's threads are stuck, and which may yet make a call."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from rankcheck._threads import OWN_THREAD
+from rankcheck.capture.frames import is_users, module_of, walk
+from rankcheck.model import ASYNC, BACKWARD, Wait
+
+_EXECUTOR = "concurrent.futures.thread"
+_SAME_FRAME_DOUBT = 1.0
+_FUNCTIONAL_DOUBT = 10.0  # `wait_tensor` may be waiting for an earlier call that is merely slow
+
+
+def survey_threads(ledger: Any) -> tuple[list[Wait], list[str]]:
+    # In a variable here, this thread's frame would hold itself, and with it every thread's tensors.
+    return _survey_threads(ledger, sys._current_frames())
+
+
+def _survey_threads(ledger: Any, tops: dict[int, FrameType]) -> tuple[list[Wait], list[str]]:
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    for ident in [
+        ident for ident, caller in list(ledger.callers.items()) if ident not in tops and not caller.waits_for
+    ]:
+        del ledger.callers[ident]
+    stuck = {ident: tops.get(ident) for ident, caller in list(ledger.callers.items()) if caller.waits_for}
+    waits, free = [], []
+    for ident, top in tops.items():
+        caller, thread = ledger.callers.get(ident), threads.get(ident)
+        name = thread.name if thread else "a library's"
+        if name == OWN_THREAD or (caller and caller.waits_for) or _waits_for_a_stuck_thread(top, stuck):
+            continue
+        if caller and (wait := _wait_in_cpp(ledger, ident, top)):
+            waits.append(wait)
+        elif (
+            caller
+            or (thread and not thread.daemon)
+            or isinstance(thread, threading.Timer)
+            or _runs_the_program(ledger, top)
+        ):
+            free.append(name)
+    return waits, free
+
+
+def _runs_the_program(ledger: Any, top: FrameType) -> bool:
+    """The program may be an installed package, which only its call sites show."""
+    recent = ledger.history[-1].site.frames if ledger.history else ()
+    packages = {frame.module.partition(".")[0] for frame in recent if frame.user}
+    return any(is_users(frame) or module_of(frame).partition(".")[0] in packages for frame in walk(top))
+
+
+def _waits_for_a_stuck_thread(top: FrameType, stuck: dict[int, FrameType | None]) -> bool:
+    """Recognise a thread that cannot act before another, which is judged by itself, has."""
+    module, function = module_of(top), top.f_code.co_name
+    if (module, function) in ((_EXECUTOR, "_worker"), ("threading", "_shutdown")):
+        return True
+    if module != "threading" or top.f_locals.get("timeout") not in (None, -1):
+        return False
+    if function in ("join", "_wait_for_tstate_lock"):
+        return top.f_locals["self"].ident in stuck
+    if top.f_back and (module_of(top.f_back), top.f_back.f_code.co_name) == ("concurrent.futures._base", "result"):
+        tasks = (
+            f for start in stuck.values() for f in walk(start) if (module_of(f), f.f_code.co_name) == (_EXECUTOR, "run")
+        )
+        return any(
+            getattr(task.f_locals.get("self"), "future", None) is top.f_back.f_locals.get("self") for task in tasks
+        )
+    return False
+
+
+def _wait_in_cpp(ledger: Any, thread: int, top: FrameType) -> Wait | None:
+    """Infer a wait inside C++, such as DDP's for its buckets, from where the thread stands still."""
+    calls = [call for call in ledger.open.values() if call.thread == thread and _is_awaited_on_host(call)]
+    if any(frame.f_code.co_name == "wait_tensor" for frame in islice(walk(top), 4)):
+        doubt = _FUNCTIONAL_DOUBT
+    else:
+        doubt = _SAME_FRAME_DOUBT
+        calls = [call for call in calls if _is_where_it_was_made(call, top)]
+    if not calls:
+        return None
+    try:
+        activity = time.clock_gettime_ns(time.pthread_getcpuclockid(thread))
+    except (AttributeError, OSError):
+        return None
+    serials = tuple(call.serial for call in calls[:16])
+    return Wait(serials, ledger.clock() - calls[-1].time, doubt=doubt, activity=activity)
+
+
+def _is_awaited_on_host(call: Any) -> bool:
+    return call.request.manner == ASYNC and not (call.request.on_device or call.request.is_transfer or call.completed)
+
+
+def _is_where_it_was_made(call: Any, top: FrameType) -> bool:
+    if not call.site.frames or not module_of(top).startswith("torch."):
+        return False
+    frames = call.site.frames if top.f_code.co_name == BACKWARD else call.site.frames[:1]
+    return any((frame.file, frame.line) == (top.f_code.co_filename, top.f_lineno) for frame in frames)

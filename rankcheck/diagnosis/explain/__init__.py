@@ -1,0 +1,1 @@
+"""From a finding to words and advice."""

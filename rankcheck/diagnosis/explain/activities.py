@@ -1,0 +1,161 @@
+"""Put into words what ranks are doing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from rankcheck._ranks import fold, list_ranks, name_ranks
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.explain.frameworks import entry_point, recognize
+from rankcheck.fingerprint import CollectiveFingerPrint
+from rankcheck.model import AGREED, CREATE, DEFAULT_GROUP, CallRecord, Ending, Frame, GroupRecord, Posted
+from rankcheck.report import Activity
+
+_MAX_FRAMES = 8
+
+
+def group_of(evidence: Evidence, posted: Posted) -> GroupRecord:
+    own = evidence.states.get(posted.rank)
+    for state in [own] if own and posted.call.group in own.groups else evidence.states.values():
+        if group := state.groups.get(posted.call.group):
+            return group
+    return GroupRecord("?", ())
+
+
+def word_group(group: GroupRecord) -> str:
+    if group.name == DEFAULT_GROUP:
+        return "default group"
+    if group.name.isdigit() or not group.name:
+        return f"group {group.name} of {name_ranks(group.members)}".replace("  ", " ")
+    return f'group "{group.name}"'
+
+
+def word_position(evidence: Evidence, posted: Posted) -> str:
+    """Say which call of which group this is."""
+    group, call = group_of(evidence, posted), posted.call
+    if call.op == CREATE:
+        return f"for ranks {list_ranks(group.members)}"
+    if call.is_transfer:
+        return f"{word_group(group)}, tag {call.tag}"
+    return f"{word_group(group)}, call {call.sequence}"
+
+
+def word_op(call: CallRecord) -> str:
+    if not call.is_transfer:
+        return call.op
+    peer = "any rank" if call.peer is None else f"rank {call.peer}"
+    return f"send to {peer}" if call.op == "send" else f"recv from {peer}"
+
+
+def word_call(evidence: Evidence, posted: Posted) -> str:
+    return f"{word_op(posted.call)} ({word_position(evidence, posted)})"
+
+
+def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    return tuple([frame for frame in frames if frame.user] or frames[:1])[:_MAX_FRAMES]
+
+
+def at_site(
+    evidence: Evidence, ranks: Iterable[int], action: str, site: int, print_: CollectiveFingerPrint
+) -> Activity:
+    frames = evidence.frames(site)
+    through = entry_point(frames)
+    return Activity(
+        tuple(ranks),
+        action,
+        op=print_.op,
+        frames=users_frames(frames),
+        through="" if through.rpartition(".")[2] == print_.op and through.startswith("torch.") else through,
+        framework=recognize(frames, print_),
+    )
+
+
+def describe_calls(evidence: Evidence, calls: Sequence[Posted], waiting: bool, prefix: str = "") -> list[Activity]:
+    """Fold the ranks that make one call from one site, in the order given."""
+    folded: dict[object, list[Posted]] = {}
+    for posted in calls:
+        call = posted.call
+        turn = (call.peer, call.tag) if call.is_transfer else call.sequence
+        folded.setdefault((call.channel, turn, call.op, call.site, call.fingerprint.module), []).append(posted)
+    activities = []
+    for same in folded.values():
+        first, call = same[0], same[0].call
+        action = prefix + (word_call(evidence, first) if waiting or prefix else word_op(call))
+        plain = at_site(evidence, sorted({p.rank for p in same}), action, call.site, call.fingerprint)
+        stack = evidence.states[first.rank].stack if waiting and first.rank in evidence.states else ()
+        if not any(frame.user for frame in plain.frames) and any(frame.user for frame in stack):
+            # A library's thread made the call, so the user's only line is where the main thread stands.
+            plain = replace(plain, action=f"{action} on a background thread", frames=users_frames(stack), through="")
+        group, waits_for = group_of(evidence, first).name, evidence.absent(first) if waiting else ()
+        activities.append(replace(plain, group=group, sequence=call.sequence, waits_for=waits_for))
+    return activities
+
+
+def word_ending(ending: Ending, plural: bool = False) -> str:
+    if ending.exception:
+        return f"raised {ending.exception}"
+    return {
+        "killed": f"{'were' if plural else 'was'} killed or crashed",
+        "destroyed": "called destroy_process_group()",
+        "exited": "exited",
+    }.get(ending.how, "ended")
+
+
+def describe_endings(evidence: Evidence, endings: dict[int, Ending]) -> list[Activity]:
+    activities = []
+    for ending, ranks in fold(endings, endings.__getitem__).items():
+        frames = users_frames(ending.frames)
+        activities.append(Activity(tuple(ranks), word_ending(ending, len(ranks) > 1), frames=frames))
+        if not ending.exception:
+            activities += _last_calls(evidence, ranks)
+    return activities
+
+
+def describe_latecomers(evidence: Evidence, ranks: Sequence[int], doing: str = "busy elsewhere") -> list[Activity]:
+    def stack(rank: int) -> tuple[Frame, ...] | None:
+        return evidence.states[rank].stack if rank in evidence.states else None
+
+    activities = []
+    for frames, same in fold(ranks, stack).items():
+        if frames is None:
+            action = "left no file" if evidence.offline else "no answer: frozen, cut off, or holding the GIL"
+            activities.append(Activity(tuple(same), action))
+        elif frames or doing:
+            inner = f"{frames[0].module}.{frames[0].function}" if frames and not frames[0].user else ""
+            activities.append(
+                Activity(tuple(same), doing or "was elsewhere", frames=users_frames(frames), through=inner)
+            )
+        if not frames:
+            activities += _last_calls(evidence, same)
+    return activities
+
+
+def _last_calls(evidence: Evidence, ranks: Sequence[int]) -> list[Activity]:
+    detailed = [evidence.states[r] for r in ranks if r in evidence.states and evidence.states[r].history]
+    if detailed:
+        return describe_calls(evidence, [Posted(s.rank, s.history[-1]) for s in detailed], False, "last call: ")[:2]
+    # A rank that cannot speak for itself took part in the calls that the others agreed on with it.
+    rank = ranks[0]
+    joint = [
+        Posted(state.rank, call)
+        for state in evidence.states.values()
+        for call in state.history
+        if not call.is_transfer
+        and (call.status == AGREED or any(heard.rank == rank for heard in call.heard))
+        and rank in evidence.members(Posted(state.rank, call))
+    ] + [
+        Posted(state.rank, call)
+        for state in evidence.states.values()
+        for call in state.history
+        if call.is_transfer and call.status == AGREED and call.peer == rank
+    ]
+    if rank in evidence.states or not joint:
+        return []
+    last = min(joint, key=lambda posted: (posted.call.age, -posted.call.serial))
+    if last.call.is_transfer:
+        op = f"recv from rank {last.rank}" if last.call.op == "send" else f"send to rank {last.rank}"
+        return [Activity((rank,), f"last known call: {op} ({word_position(evidence, last)})")]
+    split = any(s.own == last.call.site for s in evidence.states[last.rank].splits)
+    action = f"last known call: {word_call(evidence, last)}"
+    return [at_site(evidence, (rank,), action, 0 if split else last.call.site, last.call.fingerprint)]

@@ -1,0 +1,146 @@
+"""Find ranks that have left while others need them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence
+from rankcheck.model import (
+    AGREED,
+    BLOCKING,
+    CREATE,
+    MONITORED_BARRIER,
+    OPEN,
+    CallRecord,
+    CommandKind,
+    FaultKind,
+    Finding,
+    Posted,
+    Wait,
+    may_return_early,
+)
+
+_LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
+_CUT_OFF_PATIENCE = 20.0  # the far side may take half of this to let its own call go
+_CALLS_THAT_PROVE_PROGRESS = 200
+_STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the others may yet finish
+
+
+def find_departures(evidence: Evidence) -> Iterator[Finding]:
+    yield from _alive_after_all(evidence)
+    for key, known in evidence.rounds.items():
+        needy = tuple(
+            Posted(rank, call)
+            for rank, call in known.items()
+            if _needs_every_member(call) and (call.forwarded or not evidence.states[rank].ending)
+        )
+        if needy:
+            yield from _never_came(evidence, key, needy, 0.0)
+    for rank, wait, calls in evidence.waits:
+        posted = Posted(rank, calls[0])
+        if posted.call.is_transfer and (not wait.brief or wait.failed):
+            yield from _never_came(evidence, posted.turn, (posted,), _LAST_WORDS_PATIENCE)
+    yield from _died_in_a_call(evidence)
+
+
+def _needs_every_member(call: CallRecord) -> bool:
+    if call.op == CREATE:
+        return call.status == OPEN and call.manner == BLOCKING and not call.completed
+    return call.status == OPEN and not call.completed and call.op != MONITORED_BARRIER
+
+
+def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], patience: float) -> Iterator[Finding]:
+    rank, call = needy[0]
+    absent = evidence.absent(needy[0])
+    endings = {peer: ending for peer in absent if (ending := evidence.ending(peer, call.group))}
+    if not endings or (call.is_transfer and len(endings) < len(absent)):  # any source needs only one
+        return
+    if any(ending.how == "unwrapped" for ending in endings.values()):
+        yield Finding(CommandKind.UNWRAP, call.group, needy)
+        return
+    failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
+    if not failed and may_return_early(call) and all(ending is VANISHED for ending in endings.values()):
+        yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
+        return
+    if not failed and _backend_may_refute(evidence, needy[0], endings):
+        # Let the backend try: it fails at once if the rank is really dead.
+        if not all(posted.call.forwarded for posted in needy):
+            yield Finding(CommandKind.RELEASE, key, needy)
+        key, patience = (key, evidence.states[rank].serial), _CUT_OFF_PATIENCE
+    yield _blame(evidence, key, needy, tuple(endings), patience)
+
+
+def _backend_may_refute(evidence: Evidence, posted: Posted, lost: Iterable[int]) -> bool:
+    """Say whether this call could still end, and so show that the ranks which seem dead are alive."""
+    return not posted.call.on_device and all(_may_be_cut_off(evidence, rank, posted.rank) for rank in lost)
+
+
+def _may_be_cut_off(evidence: Evidence, rank: int, seen_from: int) -> bool:
+    """From another host, a firewall that starts to reset the helper's connections looks like a death."""
+    if evidence.offline or rank in evidence.states or evidence.is_silent(rank):
+        return False
+    return len({peer.host for r in (rank, seen_from) if (peer := evidence.peers.get(r))}) > 1
+
+
+def _alive_after_all(evidence: Evidence) -> Iterator[Finding]:
+    for posted in evidence.calls():
+        call = posted.call
+        passed = call.completed or evidence.states[posted.rank].serial > call.serial + _CALLS_THAT_PROVE_PROGRESS
+        if passed and call.status == OPEN and not may_return_early(call):
+            absent = evidence.absent(posted)
+            if absent and _backend_may_refute(evidence, posted, absent):
+                yield Finding(CommandKind.STAND_DOWN, absent, (posted,), absent)
+                return
+
+
+def _blame(
+    evidence: Evidence, key: object, calls: tuple[Posted, ...], ranks: tuple[int, ...], patience: float
+) -> Finding:
+    """Of the ranks that have left, pass over those that only followed, ended by a report or a failed connection."""
+    group = calls[0].call.group
+    endings = {rank: ending for rank in sorted(ranks) if (ending := evidence.ending(rank, group))}
+    first = tuple(rank for rank, ending in endings.items() if not (ending.ours or ending.from_backend))
+    if not first and not any(ending.ours for ending in endings.values()):
+        first = tuple(rank for rank in evidence.peers if evidence.ending(rank, group) is KILLED)
+        if not first and not evidence.offline and (silent := tuple(filter(evidence.is_silent, evidence.peers))):
+            return Finding(FaultKind.TIMEOUT, key, calls, silent, patience)
+    return Finding(FaultKind.MISSING, key, calls, first or tuple(endings), patience)
+
+
+def partners(evidence: Evidence, posted: Posted) -> tuple[int, ...]:
+    """Return the ranks that a call depends on. A new group also needs rank 0, which as a rule hosts the store."""
+    peers = evidence.other_side(posted)
+    return (0, *peers) if posted.call.op == CREATE and 0 not in peers else peers
+
+
+def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
+    stuck: dict[tuple[int, int], list[tuple[Posted, Wait]]] = {}
+    for rank, wait, calls in evidence.waits:
+        posted = Posted(rank, calls[0])
+        if posted.call.forwarded and posted.call.op != MONITORED_BARRIER:
+            stuck.setdefault(posted.turn, []).append((posted, wait))
+    for key, waiting in stuck.items():
+        first = waiting[0][0]
+        failed = any(wait.failed for _, wait in waiting)
+        if not failed and evidence.absent(first):
+            continue
+        peers = partners(evidence, first)
+        waiters = {posted.rank for posted, _ in waiting}
+        dead = tuple({rank for rank in peers if rank not in waiters and _died_in(evidence, rank, first.call, failed)})
+        if dead and (failed or first.call.op != CREATE):
+            doubtful = _backend_may_refute(evidence, first, dead)
+            patience = 0.0 if failed else _CUT_OFF_PATIENCE if doubtful else _STUCK_PATIENCE
+            yield _blame(evidence, key, tuple(posted for posted, _ in waiting), dead, patience)
+
+
+def _died_in(evidence: Evidence, rank: int, call: CallRecord, failed: bool) -> bool:
+    ending = evidence.ending(rank, call.group)
+    if ending is None or ending.how == "unwrapped":
+        return False
+    if rank not in evidence.states:
+        return failed or ending is KILLED
+    if call.is_transfer:
+        return failed and call.status == AGREED
+    history = evidence.states[rank].history
+    own = next((c for c in history if (c.channel, c.sequence) == (call.channel, call.sequence)), None)
+    return own is not None and not own.completed and (failed or bool(ending.exception))

@@ -1,0 +1,26 @@
+"""Every question that is put to the evidence, in order of precedence."""
+
+from __future__ import annotations
+
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.find.departures import find_departures
+from rankcheck.diagnosis.find.hangs import find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders
+from rankcheck.diagnosis.find.mismatches import find_mismatches
+from rankcheck.model import CommandKind, Finding
+
+_SOON = 1.0
+
+
+def examine(evidence: Evidence) -> list[Finding]:
+    """Return the findings, the gravest first. A mismatch or a departure explains any hang beside it."""
+    mismatches = list(find_mismatches(evidence))
+    if mismatches:
+        return mismatches
+    departures = list(find_departures(evidence))
+    if any(not finding.patience and finding.kind is not CommandKind.RELEASE for finding in departures):
+        return departures
+    deadlocks = list(find_deadlock(evidence))
+    if any(finding.is_fault and finding.patience < _SOON for finding in deadlocks):
+        return departures + deadlocks
+    finders = (find_long_waits, find_needless_holds, find_opposite_orders)
+    return departures + deadlocks + [finding for find in finders for finding in find(evidence)]

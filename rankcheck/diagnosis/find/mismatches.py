@@ -1,0 +1,133 @@
+"""Find calls that pair up and differ."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rankcheck._ranks import fold, from_spans, minority
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.fingerprint import Difference, Value, diff, diff_transfer, find_suspects
+from rankcheck.model import (
+    AGREED,
+    BLOCKING,
+    CREATE,
+    DISPUTED,
+    OPEN,
+    CallRecord,
+    Creation,
+    FaultKind,
+    Finding,
+    Heard,
+    Posted,
+)
+
+_SKIP_PATIENCE = 0.5  # for the others to reach the later group that shows who skipped one
+
+
+def find_mismatches(evidence: Evidence) -> Iterator[Finding]:
+    yield from _collectives(evidence)
+    yield from _transfers(evidence)
+    yield from _member_lists(evidence)
+
+
+def _grace(evidence: Evidence) -> float:
+    """Return how long to wait for a late rank, whose value says which side is the minority."""
+    return 1.0 if evidence.settings.mode == "watch" else 3.0
+
+
+def _as_call(heard: Heard, like: CallRecord, forwarded: bool) -> CallRecord:
+    return replace(like, serial=0, body=heard.body, site=heard.site, forwarded=forwarded, handling=None)
+
+
+def _collectives(evidence: Evidence) -> Iterator[Finding]:
+    for key, known in evidence.rounds.items():
+        first = Posted(*next(iter(known.items())))
+        if any(call.status not in (OPEN, DISPUTED) for call in known.values()):
+            continue
+        held = first.call.manner == BLOCKING and not first.call.forwarded
+        calls = {rank: _as_call(heard, first.call, not held) for rank, heard in evidence.heard(*key).items()} | known
+        members = evidence.members(first)
+        if len({call.body for call in calls.values()}) == 1 and not first.call.fingerprint.splits:
+            continue
+        prints = {rank: call.fingerprint for rank, call in calls.items()}
+        if differences := diff(prints, members, evidence.settings.ignore):
+            late = any(rank not in known and not evidence.ending(rank, first.call.group) for rank in members)
+            posted = (first, *(Posted(*item) for item in sorted(calls.items()) if item[0] != first.rank))
+            suspects = find_suspects(differences)
+            yield Finding(FaultKind.MISMATCH, key, posted, suspects, _grace(evidence) * late, tuple(differences))
+
+
+def _transfers(evidence: Evidence) -> Iterator[Finding]:
+    for rank, call in evidence.calls():
+        if not (call.status == DISPUTED and call.heard and call.is_transfer):
+            continue
+        heard = call.heard[0]
+        calls = evidence.states[heard.rank].calls if heard.rank in evidence.states else ()
+        ours = (call.channel, call.tag, rank, DISPUTED, heard.body)
+        other = next((c for c in calls if (c.channel, c.tag, c.peer, c.status, c.body) == ours), None)
+        if other and call.op == "recv":
+            continue  # the sender's record gives this finding
+        pair = (Posted(rank, call), Posted(heard.rank, other or replace(_as_call(heard, call, True), peer=rank)))
+        # Keys by position, since a rank may send to itself.
+        differences = diff_transfer({0: call.fingerprint, 1: pair[1].call.fingerprint}, evidence.settings.ignore)
+        named = tuple(
+            replace(d, values=tuple(Value((pair[v.ranks[0]].rank,), v.value) for v in d.values)) for d in differences
+        )
+        unsure = not other and not evidence.ending(heard.rank, call.group)
+        yield Finding(FaultKind.MISMATCH, (rank, call.serial), pair, (), _grace(evidence) * unsure, named)
+
+
+def creations_named(evidence: Evidence, name: str) -> dict[int, Creation]:
+    states = evidence.states.items()
+    return {rank: creation for rank, state in states for creation in state.creations if creation.name == name}
+
+
+def _member_lists(evidence: Evidence) -> Iterator[Finding]:
+    if "members" in evidence.settings.ignore:
+        return
+    used = {call.group for _, call in evidence.calls() if call.op != CREATE and call.status != AGREED}
+    names: set[str] = set()
+    for known in evidence.rounds.values():
+        rank, call = next(iter(known.items()))
+        # A backend that connects lazily does not mind a wrong list until the group is used.
+        if call.op != CREATE or call.status != OPEN or not (call.manner == BLOCKING or call.group in used):
+            continue
+        own = next((c for c in evidence.states[rank].creations if c.group == call.group), None)
+        if own is None or own.name in names:
+            continue
+        same_name = creations_named(evidence, own.name)
+        listed = set(from_spans(own.spans))
+        rivals = [r for r, creation in same_name.items() if r in listed and creation.spans != own.spans]
+        if not rivals:
+            continue
+        names.add(own.name)
+        involved = listed.union(*(from_spans(spans) for spans in {same_name[r].spans for r in rivals}))
+        lists = fold(involved & same_name.keys(), lambda r, named=same_name: named[r].spans)  # type: ignore[misc]
+        values = tuple(Value(tuple(ranks), _word_members(from_spans(spans))) for spans, ranks in lists.items())
+        suspects = tuple(skipped_creation(evidence, own.name)) or minority(lists.values())
+        others = (
+            Posted(r, replace(call, serial=0, group=same_name[r].group, site=same_name[r].site, handling=None))
+            for r in sorted(involved & same_name.keys() - {rank})
+        )
+        difference = Difference("members", values, suspects=suspects)
+        yield Finding(
+            FaultKind.MISMATCH, own.name, (Posted(rank, call), *others), suspects, _SKIP_PATIENCE, (difference,)
+        )
+
+
+def skipped_creation(evidence: Evidence, name: str) -> dict[int, Creation]:
+    """Return the ranks whose call of this name is one that the others made later, and what they left out."""
+    same_name = creations_named(evidence, name)
+    instead: dict[object, Creation] = {}
+    for rank, creation in same_name.items():
+        creations = evidence.states[rank].creations
+        for later in creations[creations.index(creation) + 1 :]:
+            if later.spans != creation.spans:
+                instead.setdefault(later.spans, creation)
+    return {rank: instead[own.spans] for rank, own in sorted(same_name.items()) if own.spans in instead}
+
+
+def _word_members(members: tuple[int, ...]) -> str:
+    shown = [*members[:6], "...", members[-1]] if len(members) > 8 else members
+    return f"[{', '.join(map(str, shown))}]"

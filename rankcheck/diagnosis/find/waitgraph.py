@@ -1,0 +1,127 @@
+"""One wait-for graph over all groups and channels."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.model import BLOCKING, Posted, Wait
+
+
+@dataclass
+class Need:
+    """The ranks that must act before a call can end: all of them, or `any_one`."""
+
+    ranks: tuple[int, ...]
+    any_one: bool
+    waiters: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Edge:
+    posted: Posted
+    wait: Wait
+    need: Need
+
+
+class WaitGraph:
+    """If `certain`, every doubt counts in the job's favour: a rank is stuck only if nothing could free it."""
+
+    def __init__(self, evidence: Evidence, certain: bool) -> None:
+        self._evidence = evidence
+        self._certain = certain
+        self._needs: dict[Hashable, Need] = {}
+        self.edges: dict[int, list[Edge]] = {}
+        free = {rank for rank, state in evidence.states.items() if state.ending or (certain and state.free_threads)}
+        for rank, wait, calls in evidence.waits:
+            for call in calls:
+                let_go_soon = not call.forwarded and call.manner != BLOCKING
+                if certain and (wait.brief or wait.failed or let_go_soon):
+                    free.add(rank)
+                self._add(Posted(rank, call), wait, free if certain else set())
+        for posted in evidence.calls() if certain else ():
+            if posted.call.has_future and posted.rank in self.edges:  # its callback is like one more thread
+                self._add(posted, Wait((posted.call.serial,), posted.call.age), free)
+        if not certain:  # the host has gone on, but may stick on the device at any moment
+            for posted in evidence.queued_on_devices():
+                self._add(posted, Wait((posted.call.serial,), posted.call.age), set())
+        self.stuck = self._never_freed(free)
+
+    def cycle(self) -> list[Edge]:
+        """Return one cycle among the stuck ranks, from its lowest rank, or nothing if there is none."""
+        path: dict[int, Edge] = {}
+        rank = min(self.stuck, default=None)
+        while rank is not None and rank not in path:
+            path[rank], rank = next((e, r) for e in self.edges[rank] for r in self._blockers(e.need))
+        ranks = list(path)[list(path).index(rank) :] if rank is not None else []
+        start = ranks.index(min(ranks)) if ranks else 0
+        return [path[rank] for rank in ranks[start:] + ranks[:start]]
+
+    def support(self, cycle: Collection[Edge]) -> list[Edge]:
+        """Return the waits that keep a cycle standing: its own, and those of its ranks' other threads."""
+        ranks, seen = [edge.posted.rank for edge in cycle], {edge.posted.rank for edge in cycle}
+        for rank in ranks:
+            for edge in self.edges[rank]:
+                blockers = self._blockers(edge.need)
+                if edge.need.any_one or seen.isdisjoint(blockers):
+                    more = [r for r in (blockers if edge.need.any_one else blockers[:1]) if r not in seen]
+                    ranks += more
+                    seen.update(more)
+        return [edge for rank in ranks for edge in self.edges[rank]]
+
+    def origins(self, ranks: Collection[int]) -> tuple[int, ...]:
+        """Follow the waits from these ranks to those that wait for nobody."""
+        queue, seen, followed = list(ranks), set(ranks), set()
+        for rank in queue:
+            for edge in self.edges.get(rank, ()):
+                if id(edge.need) not in followed:
+                    followed.add(id(edge.need))
+                    queue += set(edge.need.ranks) - seen
+                    seen.update(edge.need.ranks)
+        return tuple(sorted(rank for rank in seen if rank not in self.edges))
+
+    def _blockers(self, need: Need) -> list[int]:
+        return [rank for rank in need.ranks if rank in self.stuck]
+
+    def _add(self, posted: Posted, wait: Wait, free: set[int]) -> None:
+        rank, call = posted
+        ranks = self._evidence.absent(posted)
+        any_source = call.is_transfer and call.peer is None
+        key: Hashable = posted.turn
+        if any_source:
+            ranks = tuple(peer for peer in ranks if not self._evidence.ending(peer, call.group))
+        elif call.forwarded and call.op in ("gather", "scatter"):
+            members, position = self._evidence.members(posted), call.fingerprint.root or 0
+            if position < len(members) and (root := members[position]) != rank:  # it deals with the root alone
+                ranks, key = ((root,) if root in ranks else ()), (key, root)
+        if not ranks and not self._certain and not self._evidence.offline:  # one may have frozen inside the call
+            peers = self._evidence.other_side(posted)
+            ranks = self._needs[key].ranks if key in self._needs else tuple(filter(self._evidence.is_silent, peers))
+        if not ranks:
+            free.add(rank)
+            return
+        need = self._needs.setdefault(key, Need(ranks, any_source))
+        need.waiters.append(rank)
+        self.edges.setdefault(rank, []).append(Edge(posted, wait, need))
+
+    def _never_freed(self, free: set[int]) -> set[int]:
+        stuck = self.edges.keys() - free
+        lacking: dict[int, int] = {}
+        needed_by: dict[int, list[Need]] = {}
+        met = []
+        for need in self._needs.values():
+            blockers = [rank for rank in need.ranks if rank in stuck]
+            lacking[id(need)] = int(len(blockers) == len(need.ranks)) if need.any_one else len(blockers)
+            for rank in blockers:
+                needed_by.setdefault(rank, []).append(need)
+            if not lacking[id(need)]:
+                met.append(need)
+        while met:
+            for rank in stuck.intersection(met.pop().waiters):
+                stuck.remove(rank)
+                for need in needed_by.get(rank, ()):
+                    lacking[id(need)] -= 1
+                    if not lacking[id(need)]:
+                        met.append(need)
+        return stuck

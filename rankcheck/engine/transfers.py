@@ -1,0 +1,160 @@
+"""Match sends with receives.
+
+Each side tells the other what it has posted, and both pair them in order, for each peer and tag. An
+any-source receive is the exception: only the backend knows which send it takes, so it joins the books when
+it has ended, and later receives with its tag queue behind it. Meanwhile every send that could fill one of
+them is let go.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rankcheck.engine.calls import Call
+from rankcheck.engine.ledger import Ledger
+from rankcheck.fingerprint import agree
+from rankcheck.helper import GO, TRANSFER, Message, Transport
+from rankcheck.model import CLOSED, Heard
+
+_OVERTAKE_SECONDS = 0.3  # the send that a forwarded receive really took may be announced this much later
+_MAX_QUEUED = 2048
+_Key = tuple[int, int, bool]  # channel, tag, and whether this rank is the sender
+_Item = TypeVar("_Item")
+
+
+@dataclass(slots=True)
+class _Theirs:
+    serial: int
+    body: bytes
+    site: int
+    time: float
+    let_go: bool = False
+
+
+class Transfers:
+    def __init__(self, ledger: Ledger, transport: Transport) -> None:
+        self._ledger = ledger
+        self._transport = transport
+        self._mine: dict[_Key, dict[int, deque[Call]]] = {}
+        self._theirs: dict[_Key, dict[int, deque[_Theirs]]] = {}
+        self.behind_any_source: dict[_Key, deque[Call]] = {}
+
+    def post(self, call: Call) -> None:
+        call.peer = call.request.peer
+        key = _key(call)
+        if call.peer is None or key in self.behind_any_source:
+            self.behind_any_source.setdefault(key, deque()).append(call)
+            self._review(key)
+        else:
+            self._announce(call, call.peer)
+
+    def received_from(self, call: Call, source: int | None) -> None:
+        """Book an any-source receive that has ended; with no `source`, one that came to nothing."""
+        key = _key(call)
+        queue = self.behind_any_source.get(key)
+        if queue is None or call not in queue:
+            return
+        call.peer = source
+        if source is None:
+            queue.remove(call)
+            self._ledger.close(call, CLOSED)
+        while queue and (peer := queue[0].peer) is not None:
+            self._announce(queue.popleft(), peer)
+        if queue:
+            self._review(key)
+        else:
+            self.behind_any_source.pop(key, None)
+
+    def on_transfer(self, peer: int, message: Message) -> None:
+        _, channel, tag, they_send, serial, body, site = message
+        key = (channel, tag, not they_send)
+        theirs = _Theirs(serial, body, site, self._ledger.clock())
+        if call := _take(self._mine, key, peer):
+            self._judge(call, peer, theirs)
+            return
+        self._theirs.setdefault(key, {}).setdefault(peer, deque()).append(theirs)
+        if key in self.behind_any_source:
+            self._review(key)
+
+    def on_go(self, peer: int, message: Message) -> None:
+        if call := self._ledger.open.get(message[1]):
+            call.hold_until = 0.0
+
+    def others_are_waiting(self) -> bool:
+        return bool(self._theirs)
+
+    def is_overrun(self) -> bool:
+        return any(len(queue) > _MAX_QUEUED for queue in self.behind_any_source.values())
+
+    def tidy(self) -> None:
+        for key in list(self.behind_any_source):
+            self._review(key)
+
+    def forget(self, channels: set[int]) -> None:
+        for table in (self._mine, self._theirs, self.behind_any_source):
+            for key in [key for key in table if key[0] in channels]:
+                del table[key]
+
+    def _announce(self, call: Call, peer: int) -> None:
+        key = _key(call)
+        theirs = _take(self._theirs, key, peer)
+        if theirs is None:
+            self._mine.setdefault(key, {}).setdefault(peer, deque()).append(call)
+        self._send(peer, (TRANSFER, *key, call.serial, call.body, call.site.key))
+        if theirs:
+            self._judge(call, peer, theirs)
+
+    def _send(self, peer: int, message: Message) -> None:
+        if peer != self._ledger.rank:
+            self._transport.send((peer,), message)
+        else:
+            (self.on_go if message[0] == GO else self.on_transfer)(peer, message)
+
+    def _fits(self, call: Call, theirs: _Theirs) -> bool:
+        return agree(frozenset((call.body, theirs.body)), self._ledger.settings.ignore)
+
+    def _judge(self, call: Call, peer: int, theirs: _Theirs) -> None:
+        if self._fits(call, theirs):
+            self._ledger.close(call)
+        else:
+            call.counterpart = Heard(peer, theirs.body, theirs.site)
+            self._ledger.dispute(call)
+
+    def _review(self, key: _Key) -> None:
+        """Give each queued receive a send that it could take, and let both go."""
+        queue = self.behind_any_source[key]
+        offers = {peer: deque(sends) for peer, sends in self._theirs.get(key, {}).items()}
+        for call in queue:
+            heads = {peer: sends[0] for peer, sends in offers.items() if sends and call.peer in (None, peer)}
+            fitting = [peer for peer in heads if call.peer is not None or self._fits(call, heads[peer])]
+            call.offered = bool(fitting)
+            if fitting:
+                peer = min(fitting, key=lambda peer: heads[peer].time)
+                call.hold_until = 0.0
+                if not (theirs := offers[peer].popleft()).let_go:
+                    theirs.let_go = True
+                    self._send(peer, (GO, theirs.serial))
+            elif heads and call is queue[0]:
+                peer = min(heads, key=lambda peer: heads[peer].time)
+                if not call.forwarded or self._ledger.clock() - heads[peer].time > _OVERTAKE_SECONDS:
+                    self.received_from(call, peer)  # nothing else is on offer, so the backend would pair these
+                    return
+
+
+def _key(call: Call) -> _Key:
+    return call.channel.id, call.request.tag, call.request.op == "send"
+
+
+def _take(table: dict[_Key, dict[int, deque[_Item]]], key: _Key, peer: int) -> _Item | None:
+    """Pop the oldest entry, leaving nothing empty behind: a program may use a new tag at every step."""
+    by_peer = table.get(key)
+    if not by_peer or peer not in by_peer:
+        return None
+    item = by_peer[peer].popleft()
+    if not by_peer[peer]:
+        del by_peer[peer]
+        if not by_peer:
+            del table[key]
+    return item

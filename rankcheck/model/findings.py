@@ -1,0 +1,69 @@
+"""What a diagnosis can conclude."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from rankcheck.fingerprint import Difference
+from rankcheck.model.records import CallRecord
+
+
+class FaultKind(str, Enum):
+    """A certain fault. It stops the calls that it concerns, and its value is the report's `kind`."""
+
+    MISMATCH = "mismatch"
+    MISSING = "missing"
+    DEADLOCK = "deadlock"
+    TIMEOUT = "timeout"
+
+
+class WarningKind(Enum):
+    """Something that the user should hear of, while the job goes on."""
+
+    SLOW = auto()  # a wait for a late rank
+    STALLED = auto()  # every rank has made the call, and it does not end
+    POSSIBLE_DEADLOCK = auto()
+    OPPOSITE_ORDER = auto()
+    EARLY_RETURN = auto()  # the program relies on a call returning before every rank has made it
+
+
+class CommandKind(Enum):
+    """Something that the ranks must do, because the check itself is in the job's way."""
+
+    RELEASE = auto()  # forward a call that is held
+    SETTLE = auto()  # count a call as compared
+    UNWRAP = auto()  # stop checking one group
+    STAND_DOWN = auto()  # stop checking the job, because the helper's messages are being lost
+
+
+class Posted(NamedTuple):
+    """One rank's part in a call."""
+
+    rank: int
+    call: CallRecord
+
+    @property
+    def turn(self) -> tuple[int, int]:
+        """A key that the parts of one collective share, and that a send or receive has to itself."""
+        rank, call = self
+        return (rank, call.serial) if call.is_transfer else (call.channel, call.sequence)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A conclusion. It counts once it has stood, with the same `key`, for `patience` seconds."""
+
+    kind: FaultKind | WarningKind | CommandKind
+    key: Hashable
+    calls: tuple[Posted, ...]
+    suspects: tuple[int, ...] = ()
+    patience: float = 0.0
+    differences: tuple[Difference, ...] = ()
+    cycle: tuple[int, ...] = ()
+
+    @property
+    def is_fault(self) -> bool:
+        return isinstance(self.kind, FaultKind)

@@ -1,0 +1,170 @@
+"""What one rank says about itself. These records are also the trace format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Final
+
+from rankcheck._ranks import Spans, from_spans
+from rankcheck.fingerprint import ROOTED_OPS, CollectiveFingerPrint, from_bytes
+from rankcheck.model.frames import Frame
+
+# How a call behaves when it is not checked.
+BLOCKING: Final = "blocking"  # the host waits for it
+ASYNC: Final = "async"  # it returns a handle
+STREAM: Final = "stream"  # it returns at once, and later work on the device waits for it
+
+# How far its check has come.
+OPEN: Final = "open"
+AGREED: Final = "agreed"
+DISPUTED: Final = "disputed"
+CLOSED: Final = "closed"  # reported, abandoned or dropped
+
+CREATE: Final = "new_group"
+MONITORED_BARRIER: Final = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
+TRANSFERS: Final = ("send", "recv")
+
+
+@dataclass(frozen=True)
+class SiteRecord:
+    frames: tuple[Frame, ...] = ()  # innermost first
+    calls: int = 0  # how many this rank has made from here
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a rank left a group or the job, or the exception that it is handling."""
+
+    how: str  # "exited", "destroyed", "unwrapped" or "handling"
+    exception: str = ""
+    frames: tuple[Frame, ...] = ()  # where it was raised, or else where the rank left
+    ours: bool = False  # it follows from a fault that has been reported
+    from_backend: bool = False  # the exception says that a connection failed, so the cause lies with a peer
+
+
+@dataclass(frozen=True)
+class GroupRecord:
+    name: str
+    spans: Spans
+    ending: Ending | None = None
+    channels: tuple[int, ...] = ()  # those of its collectives
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return from_spans(self.spans)
+
+
+@dataclass(frozen=True)
+class Heard:
+    """Another rank's part in a call, as that rank sent it. It counts when that rank cannot be asked."""
+
+    rank: int
+    body: bytes
+    site: int = 0
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    serial: int  # counts all of one rank's calls
+    group: int
+    channel: int
+    sequence: int  # counts the calls on one channel, from 1
+    body: bytes  # the fingerprint, less its sequence number
+    site: int = 0
+    manner: str = BLOCKING
+    status: str = OPEN
+    age: float = 0.0
+    timeout: float | None = None
+    forwarded: bool = True
+    completed: bool = False
+    on_device: bool = False
+    peer: int | None = None  # of a send or receive; None is any source
+    tag: int = 0
+    offered: bool = False  # a receive for which a send is at hand
+    has_future: bool = False  # a callback may make further calls when it ends
+    heard: tuple[Heard, ...] = ()
+    handling: Ending | None = None
+
+    @cached_property
+    def fingerprint(self) -> CollectiveFingerPrint:
+        return from_bytes(self.body)
+
+    @cached_property
+    def op(self) -> str:
+        return self.fingerprint.op
+
+    @cached_property
+    def is_transfer(self) -> bool:
+        return self.op in TRANSFERS
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A thread that cannot go on until one of these calls ends."""
+
+    serials: tuple[int, ...]
+    age: float = 0.0
+    brief: bool = False  # it gives up soon by itself
+    failed: bool = False  # the backend has raised
+    doubt: float = 0.0  # if the wait was inferred: how long it must stand to be believed
+    activity: int = 0  # if so: changes whenever the thread runs
+
+
+@dataclass(frozen=True)
+class CallsiteDivergence:
+    """Calls that agreed, though this rank made them from one site and another rank from another."""
+
+    channel: int
+    own: int
+    other: int
+    other_rank: int
+    op: str
+    first: int
+    count: int = 1
+    usual: bool = False  # the first of them followed the call that it had followed before
+
+
+@dataclass(frozen=True)
+class Creation:
+    """A `new_group` call, which non-members make too."""
+
+    name: str  # the backend's, under which the members look for each other
+    spans: Spans
+    group: int
+    site: int = 0
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The plain local variables of one of the user's frames."""
+
+    function: str
+    values: dict[str, str]
+
+
+@dataclass
+class RankState:
+    rank: int
+    serial: int = 0
+    device: str = ""
+    counts: dict[int, int] = field(default_factory=dict)  # calls made, by channel
+    groups: dict[int, GroupRecord] = field(default_factory=dict)
+    calls: tuple[CallRecord, ...] = ()  # those unsettled or waited for
+    waits: tuple[Wait, ...] = ()
+    free_threads: tuple[str, ...] = ()  # they may yet make a call
+    creations: tuple[Creation, ...] = ()
+    lost: tuple[int, ...] = ()  # peers that ended without a farewell
+    ending: Ending | None = None
+    # The rest is there only if detail was asked for.
+    detailed: bool = False
+    history: tuple[CallRecord, ...] = ()
+    sites: dict[int, SiteRecord] = field(default_factory=dict)
+    splits: tuple[CallsiteDivergence, ...] = ()
+    stack: tuple[Frame, ...] = ()
+    scopes: tuple[Scope, ...] = ()
+
+
+def may_return_early(call: CallRecord) -> bool:
+    """Say whether a backend may finish this call on some ranks before all have made it."""
+    return call.op in ROOTED_OPS or call.op == "all_to_all"

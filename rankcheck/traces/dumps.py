@@ -1,0 +1,158 @@
+"""Read one rank's PyTorch Flight Recorder dump, in torch's words, into ours."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from rankcheck._ranks import MAX_RANKS, Spans, to_spans
+from rankcheck._records import load
+from rankcheck.fingerprint import CollectiveFingerPrint, to_bytes
+from rankcheck.model import DEFAULT_GROUP, Frame, make_frames, module_from_path
+
+MAX_ENTRIES = 20_000
+BATCH = "coalesced"  # the entry that closes a batch of calls
+_MAX_FRAMES = 128
+_MAX_TENSORS = 32
+_MAX_DIMENSIONS = 16
+_MAX_MEMBERS = 4 * MAX_RANKS  # over all groups
+_LONGEST_NAME = 300
+_NAME = re.compile(r"(\w+):(\w+)(?: \d+(?:->|<-)(\d{1,7}))?")
+_OPS = {
+    "_allgather_base": "all_gather", "_all_gather_base": "all_gather", "all_gather_single": "all_gather",
+    "all_gather_into_tensor_coalesced": "all_gather", "_reduce_scatter_base": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter", "reduce_scatter_tensor_coalesced": "reduce_scatter",
+    "all_reduce_barrier": "barrier", "allreduce_coalesced": "all_reduce",
+}  # fmt: skip
+# The side of each op that has one shape on every rank. Other ops are compared by name alone.
+_SIDES = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather", "gather", "send"), "input") | dict.fromkeys(
+    ("scatter", "reduce_scatter", "recv"), "output"
+)
+_DTYPES = {
+    "Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32", "Short": "int16",
+    "Char": "int8", "Byte": "uint8",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Entry:
+    group: str  # torch's name for it, equal on all members
+    description: str
+    backend: str
+    op: str
+    sequence: int
+    body: bytes
+    frames: tuple[Frame, ...]
+    peer: int | None  # a group rank
+    created: float
+    retired: bool  # over, though on Gloo perhaps by failing
+    completed: bool
+
+
+@dataclass(frozen=True)
+class Dump:
+    entries: tuple[Entry, ...]
+    members: dict[str, Spans]  # Gloo records none
+    from_the_start: bool  # the recorder's ring has dropped nothing
+    unreadable: int = 0  # entries
+
+
+@dataclass(frozen=True)
+class _Scalars:
+    profiling_name: str
+    collective_seq_id: int
+    p2p_seq_id: int = 0
+    time_created_ns: int = 0
+    state: str = ""
+    retired: bool = False
+
+
+def is_dump(data: Any) -> bool:
+    return isinstance(data, dict) and "version" in data and ("entries" in data or "pg_config" in data)
+
+
+def read_dump(data: dict[str, Any]) -> Dump:
+    """Take what JSON or pickle gave. Raise ValueError, with the reason, if it is of no use."""
+    version, raw = data["version"], data.get("entries", [])
+    if not isinstance(version, (str, int, float)) or not isinstance(raw, list):
+        raise ValueError("it is a damaged Flight Recorder dump")
+    if str(version).partition(".")[0] != "2":
+        raise ValueError(f"it is a Flight Recorder dump of version {str(version)[:20]}, and this rankcheck reads 2.x")
+    entries, unreadable = [], 0
+    for item in raw[-MAX_ENTRIES:]:
+        try:
+            entries.append(_read_entry(item))
+        except (ValueError, LookupError, TypeError, OverflowError):
+            unreadable += 1
+    if unreadable and not entries:
+        raise ValueError("it is a Flight Recorder dump, but none of its entries can be read")
+    whole = not raw or (len(raw) <= MAX_ENTRIES and not unreadable and raw[0].get("record_id") == 0)
+    return Dump(tuple(entries), _read_members(data.get("pg_config")), whole, unreadable)
+
+
+def _read_entry(item: Any) -> Entry:
+    scalars = load(_Scalars, item)
+    name = _NAME.match(_text(scalars.profiling_name))
+    if name is None or not 0 <= scalars.collective_seq_id < 1 << 62:
+        raise ValueError("not a call")
+    op = _OPS.get(name[2], name[2])
+    shapes: tuple[tuple[int, ...], ...] = ()
+    dtypes: tuple[str, ...] = ()
+    if side := _SIDES.get(op):
+        shapes = tuple(tuple(map(_size, shape[:_MAX_DIMENSIONS])) for shape in item[f"{side}_sizes"][:_MAX_TENSORS])
+    if side or op == "all_to_all":
+        listed = item.get(f"{side or 'input'}_dtypes", [])[: len(shapes) or 1]
+        dtypes = tuple(_DTYPES.get(dtype, dtype.lower()) for dtype in map(_text, listed))
+    group, description = map(_text, item["process_group"][:2])
+    places = [(_text(f["filename"]), _size(f["line"]), _text(f["name"])) for f in item.get("frames", [])[:_MAX_FRAMES]]
+    return Entry(
+        group=group,
+        description={"default_pg": DEFAULT_GROUP, "undefined": group, "": group}.get(description, description),
+        backend=name[1],
+        op=op,
+        sequence=scalars.p2p_seq_id if name[3] else scalars.collective_seq_id,
+        body=_body(op, shapes, dtypes),
+        frames=_frames(tuple(places)),
+        peer=int(name[3]) if name[3] else None,
+        created=scalars.time_created_ns / 1e9,
+        retired=scalars.retired,
+        completed=scalars.state == "completed",
+    )
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("not text")
+    return value[:_LONGEST_NAME].encode(errors="replace").decode()
+
+
+def _size(value: Any) -> int:
+    if not isinstance(value, int) or not 0 <= value < 1 << 62:
+        raise ValueError("not a size")
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _body(op: str, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[str, ...]) -> bytes:
+    return to_bytes(CollectiveFingerPrint(op=op, tensors=len(shapes), shapes=shapes, dtypes=dtypes))
+
+
+@lru_cache(maxsize=1024)
+def _frames(places: tuple[tuple[str, int, str], ...]) -> tuple[Frame, ...]:
+    python = [(*place, module_from_path(place[0])) for place in places if place[0].endswith(".py")]
+    frames = (frame for frame in make_frames(python) if not frame.module.startswith("rankcheck."))
+    return tuple(replace(frame, short_file=os.path.basename(frame.file)) if frame.user else frame for frame in frames)
+
+
+def _read_members(config: Any) -> dict[str, Spans]:
+    members, room = {}, _MAX_MEMBERS
+    for name, group in config.items() if isinstance(config, dict) else ():
+        text = group.get("ranks") if isinstance(group, dict) else None
+        if isinstance(text, str) and (room := room - len(text)) > 0:
+            ranks = [int(word) for word in re.findall(r"\d{1,7}", text)]
+            if ranks and max(ranks) < MAX_RANKS and len(set(ranks)) == len(ranks):
+                members[name] = to_spans(ranks)
+    return members

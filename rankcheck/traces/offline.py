@@ -1,0 +1,117 @@
+"""Diagnose a job that has ended, from its traces or dumps, with the code that the live check uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from rankcheck._ranks import name_ranks
+from rankcheck.diagnosis import (
+    Evidence,
+    derive_divergences,
+    describe_calls,
+    describe_endings,
+    describe_latecomers,
+    examine,
+    explain_finding,
+)
+from rankcheck.model import ASYNC, CREATE, OPEN, FaultKind, Finding, PeerInfo, Posted, RankState, Wait, WarningKind
+from rankcheck.report import Report
+from rankcheck.settings import Settings
+from rankcheck.traces.dumps import Dump
+from rankcheck.traces.format import Trace
+from rankcheck.traces.from_dumps import evidence_from_dumps
+
+NO_FAULT = "none"
+
+
+def diagnose_traces(at_fault: Mapping[int, Trace], live: Mapping[int, Trace]) -> Report:
+    """Diagnose one job's traces, by rank: those saved at a fault, and those written as it ran."""
+    if at_fault and live and all(_went_on(at_fault.get(rank), trace) for rank, trace in live.items()):
+        later = _diagnose_traces(live.values())
+        if later.kind != NO_FAULT:
+            return later.changed(notes=(*later.notes, "The job had gone on after an earlier fault."))
+    return _diagnose_traces({**live, **at_fault}.values())
+
+
+def diagnose_dumps(dumps: Mapping[int, Dump]) -> Report:
+    evidence, notes = evidence_from_dumps(dumps)
+    return _diagnose(evidence, "Flight Recorder dump", notes)
+
+
+def _went_on(at_fault: Trace | None, live: Trace) -> bool:
+    ended_by_it = live.state.ending and live.state.ending.ours
+    return at_fault is not None and live.state.serial > at_fault.state.serial and not ended_by_it
+
+
+def _diagnose_traces(traces: Iterable[Trace]) -> Report:
+    by_rank = {trace.header.rank: trace for trace in traces}
+    header = by_rank[min(by_rank)].header
+    states = {rank: replace(trace.state) for rank, trace in by_rank.items()}
+    inferred = [rank for rank, trace in by_rank.items() if trace.replayed and _infer_wait(states[rank])]
+    derive_divergences(states, lambda call: call.status == OPEN)  # a rank notes a split when the call is settled
+    peers = {rank: PeerInfo(rank) for rank in range(header.world_size)}
+    peers |= {rank: PeerInfo(rank, t.header.host, t.header.pid, t.header.device) for rank, t in by_rank.items()}
+    settings = Settings(mode=header.mode, ignore=frozenset(header.ignore))
+    notes = []
+    if cut := [rank for rank, trace in by_rank.items() if trace.cut_short]:
+        notes.append(f"Cut short or damaged, so the last calls may be lacking: the trace of {name_ranks(cut)}.")
+    if inferred:
+        notes.append(f"It is likely, not recorded, that {name_ranks(inferred, 'was', 'were')} waiting for that call.")
+    return _diagnose(Evidence(states, settings, peers, job=header.job, offline=True), "trace", notes)
+
+
+def _infer_wait(state: RankState) -> bool:
+    """A wait inside C++, such as DDP's, is never recorded. Assume one if a rank's last call is unmatched."""
+    unmatched = [
+        call
+        for call in state.calls
+        if call.status == OPEN and not (call.completed or call.is_transfer or (call.op, call.manner) == (CREATE, ASYNC))
+    ]
+    if state.waits or state.ending or not unmatched or unmatched[-1].serial != state.history[-1].serial:
+        return False
+    state.waits = (Wait((unmatched[0].serial,)),)
+    return True
+
+
+def _diagnose(evidence: Evidence, kind_of_file: str, notes: Sequence[str]) -> Report:
+    findings = examine(evidence)
+    possible = (f for f in findings if f.kind is WarningKind.POSSIBLE_DEADLOCK)
+    finding = next((f for f in findings if f.is_fault), None) or next(possible, None)
+    report = (
+        explain_finding(evidence, _spare_the_unknown(evidence, finding)) if finding else _no_fault(evidence, findings)
+    )
+    source = f"Read from the {kind_of_file}{'s' * (len(evidence.states) > 1)} of {name_ranks(evidence.states)}."
+    if lacking := evidence.peers.keys() - evidence.states.keys():
+        source += f" There is none for {name_ranks(lacking)}."
+    return report.changed(notes=(*report.notes, " ".join([source, *notes])))
+
+
+def _spare_the_unknown(evidence: Evidence, finding: Finding) -> Finding:
+    """A rank may lack a file only because nobody copied it, so blame first those known to be late."""
+    known = tuple(rank for rank in finding.suspects if rank in evidence.states)
+    return replace(finding, suspects=known) if finding.kind is FaultKind.TIMEOUT and known else finding
+
+
+def _no_fault(evidence: Evidence, findings: Sequence[Finding]) -> Report:
+    endings = {rank: state.ending for rank, state in evidence.states.items() if state.ending}
+    waiting = [Posted(rank, calls[0]) for rank, _, calls in evidence.waits if rank not in endings]
+    rest = sorted(evidence.states.keys() - endings.keys() - {posted.rank for posted in waiting})
+    notes = []
+    if any(finding.kind is WarningKind.STALLED for finding in findings):
+        notes.append(
+            "The ranks agree on the call that had not ended. If the job hung there, look below the program: at the "
+            "network or the device."
+        )
+    return Report(
+        NO_FAULT,
+        "no fault found"
+        + ("" if len(evidence.states) > 1 else ", but one rank's calls cannot be compared with others"),
+        activities=(
+            *describe_calls(evidence, waiting, True, "had not finished "),
+            *describe_endings(evidence, endings),
+            *describe_latecomers(evidence, rest, ""),
+        ),
+        notes=tuple(notes),
+        job=evidence.job,
+    )

@@ -1,0 +1,154 @@
+"""How a rank leaves: settle what is open, say farewell, and stay long enough for a report to get out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from rankcheck._console import say
+from rankcheck.capture import describe_ending, module_of, walk
+from rankcheck.engine import Caller
+from rankcheck.model import DISPUTED, Ending
+from rankcheck.report import Report
+from rankcheck.wrapper.process_host import exit_now, note_outcome
+from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, Session
+
+_SETTLE_SECONDS = 2.0
+_VERDICT_SECONDS = 8.0
+_LINGER_SECONDS = 1.0
+_LAST_RESORT_SECONDS = 20.0
+_LAST_HANDLERS = (("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap"))
+
+_running: set[Session] = set()
+_registered_in: int | None = None
+_child_error: BaseException | None = None
+_after_a_fault = False
+
+
+def leave(session: Session, how: str, error: BaseException | None, patient: bool = True) -> Report | None:
+    """End a session. Return the report of a fault that this rank has yet to raise."""
+    global _after_a_fault
+    _running.discard(session)
+    if session.closed or session.pid != os.getpid():
+        return None
+    ending = None
+    try:
+        if not session.engine.off:
+            ending = describe_ending(how, error)
+            if patient:
+                _take_leave(session, ending)
+            else:
+                with session.lock:
+                    session.engine.say_farewell(ending)
+        session.interrupt_stuck_groups()
+        session.deliver()
+    except Exception as failure:
+        session.survive(failure)
+    finally:
+        session.close()
+    engine = session.engine
+    _after_a_fault |= any(group.broken_by for group in (*engine.ledger.groups.values(), *engine.ledger.retired))
+    uncompared = engine.collectives.dropped + sum(call.completed for call in engine.ledger.open.values())
+    if uncompared and not engine.verdicts.latest:
+        say(f"{uncompared} of rank {session.rank}'s {engine.ledger.serial} calls were not compared")
+    note_outcome("left", job=engine.roster.job, rank=session.rank, calls=engine.ledger.calls_by_group())
+    return None if ending and ending.exception else engine.verdicts.pending_error
+
+
+def _take_leave(session: Session, ending: Ending) -> None:
+    engine, ledger = session.engine, session.engine.ledger
+    earlier = engine.verdicts.latest
+    failed = bool(ending.exception) and not ending.ours
+
+    def undecided() -> bool:
+        return engine.verdicts.latest is earlier and not engine.off
+
+    def unsettled() -> bool:
+        return any(call.completed or (call.forwarded and call.must_be_matched) for call in ledger.open.values())
+
+    def anyone_is_left() -> bool:
+        return any(peer not in ledger.farewells for peer in session.transport.connected())
+
+    with session.lock:
+        ledger.ending = ending
+        session.listen(0)
+        if failed and ending.from_backend and _ask_who_failed(session):
+            session.wait_while(undecided, BACKEND_ERROR_SECONDS)
+        session.wait_while(unsettled, _SETTLE_SECONDS)
+        session.wait_while(lambda: any(call.status == DISPUTED for call in ledger.open.values()), _VERDICT_SECONDS)
+        engine.say_farewell(ending)
+        if ledger.journal:
+            ledger.journal.rewrite()
+            ledger.journal.close()
+        # A launcher kills the others as soon as this rank exits, and the report would be lost with them.
+        awaited = engine.collectives.others_are_waiting() or engine.transfers.others_are_waiting()
+        if failed or (awaited and not earlier):
+            session.wait_while(lambda: undecided() and anyone_is_left(), _LINGER_SECONDS)
+
+
+def _ask_who_failed(session: Session) -> bool:
+    """Have a backend's error looked into that came out of a wait in C++, where no hook saw it."""
+    ledger = session.engine.ledger
+    call = ledger.history[-1] if ledger.history else None
+    if call is None or call.completed or call.stopped_by:
+        return False
+    ledger.callers[call.thread] = Caller(call.thread, call, call.time, failed=True)
+    ledger.alarm(call)
+    return True
+
+
+def leave_at_exit(session: Session) -> None:
+    global _registered_in
+    _running.add(session)
+    if _registered_in == os.getpid():
+        return
+    _registered_in = os.getpid()
+    # Finalizers run after the program's own atexit handlers, which may still make calls.
+    weakref.finalize(_at_exit, _at_exit)
+    if (processes := sys.modules.get("multiprocessing")) and processes.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _as_a_child_ends, exitpriority=-1000)
+        if sys.version_info >= (3, 12):  # newer multiprocessing drops the exception before finalizers run
+            for name in ("print_exc", "format_exc"):
+                setattr(traceback, name, _noting_a_childs_error(getattr(traceback, name)))
+
+
+def _noting_a_childs_error(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        global _child_error
+        caller = sys._getframe(1)
+        if (module_of(caller), caller.f_code.co_name) in _LAST_HANDLERS:
+            _child_error = sys.exc_info()[1]
+        return function(*args, **kwargs)
+
+    return noting
+
+
+def _at_exit() -> None:
+    error = _child_error or getattr(sys, "last_value", None)
+    unraised = [leave(session, "exited", error) for session in list(_running)]
+    if any(unraised):
+        exit_now()
+    if _after_a_fault:  # a backend's destructor may wait for a call that will never end
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, _LAST_RESORT_SECONDS)
+
+
+def _as_a_child_ends() -> None:
+    """Keep the exception, which multiprocessing swallows. A forked child runs no atexit handlers."""
+    global _child_error
+    _child_error = sys.exc_info()[1] or _child_error
+    spawned = any(frame.f_code.co_name == "spawn_main" for frame in walk(sys._getframe()))
+    if not spawned and all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
+        _at_exit()
