@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankcheck._ranks import MAX_RANKS, Spans, to_spans
 from rankcheck._records import load
 from rankcheck.fingerprint import CollectiveFingerPrint, to_bytes
-from rankcheck.model import DEFAULT_GROUP, Frame, make_frames, module_from_path
+from rankcheck.model import DEFAULT_GROUP, TRANSFERS, Frame, make_frames, module_from_path
 
 MAX_ENTRIES = 20_000
-BATCH = "coalesced"  # the entry that closes a batch of calls
+_CLOSERS = ("coalesced", "ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced")  # the entries that close a batch
+_PARTS = ("_broadcast_oop", "_reduce_oop")  # an uneven all_gather or reduce_scatter is a batch of these
+_ON_HOST = "gloo"
 _MAX_FRAMES = 128
 _MAX_TENSORS = 32
 _MAX_DIMENSIONS = 16
 _MAX_MEMBERS = 4 * MAX_RANKS  # over all groups
 _LONGEST_NAME = 300
-_NAME = re.compile(r"(\w+):(\w+)(?: \d+(?:->|<-)(\d{1,7}))?")
+_NAME = re.compile(r"([^:\s]+):(\w+)(?: \d+(?:->|<-)(\d{1,7}))?")
 _OPS = {
     "_allgather_base": "all_gather", "_all_gather_base": "all_gather", "all_gather_single": "all_gather",
     "all_gather_into_tensor_coalesced": "all_gather", "_reduce_scatter_base": "reduce_scatter",
     "reduce_scatter_single": "reduce_scatter", "reduce_scatter_tensor_coalesced": "reduce_scatter",
-    "all_reduce_barrier": "barrier", "allreduce_coalesced": "all_reduce",
+    "all_reduce_barrier": "barrier", "allreduce_coalesced": "all_reduce", "allgather_coalesced": "all_gather",
+    "all_to_all_single": "all_to_all",
 }  # fmt: skip
 # The side of each op that has one shape on every rank. Other ops are compared by name alone.
 _SIDES = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather", "gather", "send"), "input") | dict.fromkeys(
@@ -50,14 +54,43 @@ class Entry:
     created: float
     retired: bool  # over, though on Gloo perhaps by failing
     completed: bool
+    started: bool = False
+    record: int = 0  # counts the rank's entries, those that the dump omits too
+    group_id: int = -1  # counts the groups of this rank
+    may_be_batched: bool = False  # a transfer from a recorder that does not mark batches
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in TRANSFERS
+
+    @property
+    def closes_batch(self) -> bool:
+        return self.op in _CLOSERS
+
+    @property
+    def is_part(self) -> bool:
+        return self.op in _PARTS
+
+    @property
+    def on_device(self) -> bool:
+        return self.backend != _ON_HOST
+
+
+class Status(NamedTuple):
+    """The numbers of a group's last calls, from `pg_status`. Collectives and transfers are numbered apart."""
+
+    enqueued: int
+    completed: int
 
 
 @dataclass(frozen=True)
 class Dump:
     entries: tuple[Entry, ...]
     members: dict[str, Spans]  # Gloo records none
-    from_the_start: bool  # the recorder's ring has dropped nothing
+    from_the_start: bool  # it holds every call that the rank has made
     unreadable: int = 0  # entries
+    has_gaps: bool = False  # it holds only the calls that had not ended
+    status: dict[str, Status] = field(default_factory=dict)  # by group
 
 
 @dataclass(frozen=True)
@@ -68,6 +101,8 @@ class _Scalars:
     time_created_ns: int = 0
     state: str = ""
     retired: bool = False
+    record_id: int = 0
+    pg_id: int = -1
 
 
 def is_dump(data: Any) -> bool:
@@ -89,8 +124,14 @@ def read_dump(data: dict[str, Any]) -> Dump:
             unreadable += 1
     if unreadable and not entries:
         raise ValueError("it is a Flight Recorder dump, but none of its entries can be read")
-    whole = not raw or (len(raw) <= MAX_ENTRIES and not unreadable and raw[0].get("record_id") == 0)
-    return Dump(tuple(entries), _read_members(data.get("pg_config")), whole, unreadable)
+    members = _read_members(data.get("pg_config"))
+    status = _read_status(data.get("pg_status"), entries, list(members))
+    has_gaps = bool(entries) and entries[-1].record - entries[0].record >= len(entries) + unreadable
+    if raw:
+        whole = len(raw) <= MAX_ENTRIES and not unreadable and not has_gaps and raw[0].get("record_id") == 0
+    else:
+        whole = not data.get("pg_status")
+    return Dump(tuple(entries), members, whole, unreadable, has_gaps, status)
 
 
 def _read_entry(item: Any) -> Entry:
@@ -101,7 +142,10 @@ def _read_entry(item: Any) -> Entry:
     op = _OPS.get(name[2], name[2])
     shapes: tuple[tuple[int, ...], ...] = ()
     dtypes: tuple[str, ...] = ()
-    if side := _SIDES.get(op):
+    side = _SIDES.get(op)
+    if op == "scatter" and name[1] != _ON_HOST and len(item["input_sizes"]) == 1:
+        side = "input"  # ProcessGroupNCCL swaps the sides. Elsewhere the inputs are a list on the root, or none.
+    if side:
         shapes = tuple(tuple(map(_size, shape[:_MAX_DIMENSIONS])) for shape in item[f"{side}_sizes"][:_MAX_TENSORS])
     if side or op == "all_to_all":
         listed = item.get(f"{side or 'input'}_dtypes", [])[: len(shapes) or 1]
@@ -120,6 +164,11 @@ def _read_entry(item: Any) -> Entry:
         created=scalars.time_created_ns / 1e9,
         retired=scalars.retired,
         completed=scalars.state == "completed",
+        started=scalars.state == "started",
+        record=scalars.record_id,
+        group_id=scalars.pg_id,
+        # The recorder that marks batches also puts a transfer's tensor on both sides.
+        may_be_batched=op in TRANSFERS and not (item.get("input_sizes") and item.get("output_sizes")),
     )
 
 
@@ -156,3 +205,18 @@ def _read_members(config: Any) -> dict[str, Spans]:
             if ranks and max(ranks) < MAX_RANKS and len(set(ranks)) == len(ranks):
                 members[name] = to_spans(ranks)
     return members
+
+
+def _read_status(data: Any, entries: list[Entry], names: list[str]) -> dict[str, Status]:
+    """Key `pg_status` by the groups' names. Its own keys count the groups of one rank, in the order of creation."""
+    by_id = {}
+    for key, status in data.items() if isinstance(data, dict) else ():
+        with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError):
+            numbers = (int(status[f"last_{word}_collective"]) for word in ("enqueued", "completed"))
+            by_id[int(key)] = Status(*numbers)
+    known = {entry.group_id: entry.group for entry in entries if entry.group_id in by_id}
+    ids, rest = sorted(by_id.keys() - known.keys()), set(names) - set(known.values())
+    # Names count groups too, unless they are hashes.
+    if len(ids) == len(rest) and (len(rest) == 1 or all(re.fullmatch("[0-9]{1,9}", str(name)) for name in rest)):
+        known |= dict(zip(ids, sorted(rest, key=lambda name: str(name).zfill(9))))
+    return {name: by_id[key] for key, name in known.items()}

@@ -6,8 +6,9 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 
-from rankcheck._ranks import from_spans, name_ranks, to_spans
+from rankcheck._ranks import Spans, from_spans, name_ranks, to_spans
 from rankcheck.diagnosis import Evidence, derive_divergences
 from rankcheck.fingerprint import agree
 from rankcheck.model import (
@@ -23,14 +24,16 @@ from rankcheck.model import (
     Wait,
     stable_hash,
 )
-from rankcheck.traces.dumps import BATCH, Dump, Entry
+from rankcheck.traces.device_queues import Queued, Stop, find_device_waits
+from rankcheck.traces.dumps import Dump
+from rankcheck.traces.progress import read_progress
 
 _CLOCK_SKEW_SECONDS = 60.0
 _Turn = tuple[int, int]  # channel and sequence
 
 
-def evidence_from_dumps(dumps: Mapping[int, Dump]) -> tuple[Evidence, list[str]]:
-    """Return the evidence at the first call that differs, or else at the end; and what a reader should know."""
+def evidence_from_dumps(dumps: Mapping[int, Dump]) -> tuple[Evidence, dict[int, Stop], list[str]]:
+    """Return the evidence at the first call that differs, or else at the end; the ranks that stopped; and notes."""
     notes = []
     if earlier := _from_an_earlier_job(dumps):
         notes.append(f"Left out: {name_ranks(earlier)}, whose calls ended before the others began: another job's.")
@@ -41,22 +44,25 @@ def evidence_from_dumps(dumps: Mapping[int, Dump]) -> tuple[Evidence, list[str]]
     for rank, dump in sorted(dumps.items()):
         for name in {entry.group for entry in dump.entries}:
             users.setdefault(name, []).append(rank)
-    states, sites, unsure = {}, {}, set()
+    states, sites, queues, stops = {}, {}, {}, {}
     for rank, dump in sorted(dumps.items()):
         groups = {}
         for name, description in {entry.group: entry.description for entry in dump.entries}.items():
             guess = range(size) if description == DEFAULT_GROUP else users[name]
             groups[name] = GroupRecord(description, dump.members.get(name) or to_spans(guess))
-        states[rank], sites[rank], doubtful = _read_calls(rank, dump, groups)
-        unsure |= {(rank, serial) for serial in doubtful}
+        states[rank], sites[rank], queues[rank] = _read_calls(rank, dump, groups)
     if not _rewind_to_a_difference(states):
-        _find_waits(states, unsure, {rank for rank, dump in dumps.items() if dump.from_the_start})
+        whole = {rank for rank, dump in dumps.items() if dump.from_the_start}
+        _count_omitted_calls(states, dumps)
+        _find_host_waits(states, {(q.rank, q.call.serial) for queue in queues.values() for q in queue}, whole)
+        if any(queues.values()):
+            stops = find_device_waits(states, queues, whole)
     for rank, state in states.items():
         made = Counter(call.site for call in state.history if call.site)
         state.sites = {site: SiteRecord(sites[rank][site], count) for site, count in made.items()}
     derive_divergences(states, lambda call: True)
     peers = {rank: PeerInfo(rank) for rank in range(size)}
-    return Evidence(states, peers=peers, offline=True), notes + _limits(dumps)
+    return Evidence(states, peers=peers, offline=True), stops, notes + _limits(dumps, queues)
 
 
 def _from_an_earlier_job(dumps: Mapping[int, Dump]) -> set[int]:
@@ -73,24 +79,21 @@ def _from_an_earlier_job(dumps: Mapping[int, Dump]) -> set[int]:
 
 def _read_calls(
     rank: int, dump: Dump, groups: dict[str, GroupRecord]
-) -> tuple[RankState, dict[int, tuple[Frame, ...]], list[int]]:
-    """Return a rank's state, its sites, and the serials of its Gloo collectives, whose marks are unsure."""
+) -> tuple[RankState, dict[int, tuple[Frame, ...]], list[Queued]]:
+    """Return a rank's state, its sites, and its calls on the device."""
     numbers = {name: stable_hash(name, group.spans) for name, group in groups.items()}
     state = RankState(rank, groups={numbers[name]: group for name, group in groups.items()}, detailed=True)
-    last_over = {(e.group, e.backend): index for index, e in enumerate(dump.entries) if e.retired or e.completed}
-    batched = _batched_transfers(dump)
-    history, keys, doubtful = [], {id(()): 0}, []
+    history, keys, queue = [], {id(()): 0}, []
     sites: dict[int, tuple[Frame, ...]] = {}
-    for index, entry in enumerate(dump.entries):
-        members, transfer = groups[entry.group].members, entry.op in ("send", "recv")
-        channel = stable_hash(numbers[entry.group], entry.backend, transfer)
+    for index, (entry, progress) in enumerate(zip(dump.entries, read_progress(dump))):
+        members, transfer = groups[entry.group].members, entry.is_transfer
+        channel = _channel(numbers[entry.group], entry.backend, transfer)
         repeated = not transfer and state.counts.get(channel) == entry.sequence  # a batch's calls share one number
-        if entry.op == BATCH or repeated or (transfer and (entry.peer is None or entry.peer >= len(members))):
+        if entry.closes_batch or repeated or (transfer and (entry.peer is None or entry.peer >= len(members))):
             continue
         if id(entry.frames) not in keys:
             keys[id(entry.frames)] = key = stable_hash([(os.path.basename(f.file), f.line) for f in entry.frames])
             sites[key] = entry.frames
-        over = index <= last_over.get((entry.group, entry.backend), -1) or index in batched
         state.serial, state.counts[channel] = index + 1, entry.sequence
         history.append(
             CallRecord(
@@ -100,31 +103,35 @@ def _read_calls(
                 entry.sequence,
                 entry.body,
                 keys[id(entry.frames)] if any(frame.user for frame in entry.frames) else 0,
-                status=AGREED if over else OPEN,
-                completed=over,
+                status=AGREED if progress.ended else OPEN,
+                completed=progress.ended,
                 peer=members[entry.peer or 0] if transfer else None,
             )
         )
-        if not transfer and entry.backend == "gloo":
-            doubtful.append(state.serial)
+        if entry.on_device or transfer:
+            queue.append(Queued(rank, history[-1], progress.batch, progress.ended, progress.overtaken, entry.started))
     state.history = tuple(history)
-    return state, sites, doubtful
+    return state, sites, queue
 
 
-def _batched_transfers(dump: Dump) -> set[int]:
-    """Return the places of sends and receives in a batch: the dump does not say which of those has ended."""
-    batched: set[int] = set()
-    closed_by: Entry | None = None
-    sequence = None
-    for index, entry in reversed(list(enumerate(dump.entries))):
-        if entry.op == BATCH:
-            closed_by, sequence = entry, None
-        elif closed_by and entry.peer is not None and sequence in (None, entry.sequence):
-            batched.add(index)
-            sequence = entry.sequence
-        else:
-            closed_by = None
-    return batched
+def _channel(group: int, backend: str, transfer: bool) -> int:
+    return stable_hash(group, backend, transfer)
+
+
+def _count_omitted_calls(states: Mapping[int, RankState], dumps: Mapping[int, Dump]) -> None:
+    """Take from `pg_status` how far a rank has come on a group of which its dump lists no call."""
+    transferring = {entry.group for dump in dumps.values() for entry in dump.entries if entry.is_transfer}
+    channels: dict[str, tuple[int, Spans]] = {}
+    for dump in dumps.values():
+        for name, last in {entry.group: entry for entry in dump.entries}.items():
+            # The status has one number for both kinds of call, and some recorders count in another way.
+            status, members = dump.status.get(name), dump.members.get(name)
+            if members and status and status.enqueued == last.sequence and name not in transferring:
+                channels[name] = _channel(stable_hash(name, members), last.backend, False), members
+    for rank, dump in dumps.items():
+        for name, status in dump.status.items():
+            if name in channels and channels[name][1] == dump.members.get(name):
+                states[rank].counts.setdefault(channels[name][0], status.enqueued)
 
 
 def _rewind_to_a_difference(states: dict[int, RankState]) -> bool:
@@ -150,7 +157,7 @@ def _rewind_to_a_difference(states: dict[int, RankState]) -> bool:
     return True
 
 
-def _find_waits(states: dict[int, RankState], unsure: set[tuple[int, int]], whole: set[int]) -> None:
+def _find_host_waits(states: dict[int, RankState], queued: set[tuple[int, int]], whole: set[int]) -> None:
     """Let each rank wait for its oldest unfinished call. Gloo marks a call as over late, and also when it times out."""
     slowest: dict[int, int] = {}
 
@@ -162,8 +169,8 @@ def _find_waits(states: dict[int, RankState], unsure: set[tuple[int, int]], whol
         return call.sequence <= slowest[call.channel]
 
     def is_unfinished(state: RankState, call: CallRecord) -> bool:
-        if (state.rank, call.serial) not in unsure:
-            return not call.completed
+        if (state.rank, call.serial) in queued:
+            return False
         if not made_by_all(state, call):
             return True
         if call.completed or call is not state.history[-1]:
@@ -178,18 +185,29 @@ def _find_waits(states: dict[int, RankState], unsure: set[tuple[int, int]], whol
         state.waits = tuple(Wait((call.serial,)) for call in unfinished[:1])
 
 
-def _limits(dumps: Mapping[int, Dump]) -> list[str]:
+def _limits(dumps: Mapping[int, Dump], queues: Mapping[int, list[Queued]]) -> list[str]:
     entries = [(dump, entry) for dump in dumps.values() for entry in dump.entries]
+    pending = [[queued for queued in queue if not queued.ended] for queue in queues.values()]
+    counted = any(dump.status for dump in dumps.values())
     limits = {
-        "The dumps hold no calls. Set TORCH_FR_BUFFER_SIZE, to 2000 say, before the job starts.": not entries,
+        "The dumps hold no calls. Set TORCH_FR_BUFFER_SIZE, to 2000 say, before the job starts.": (
+            not entries and not counted
+        ),
         "These dumps hold no stacks, so no lines are shown. Torch puts stacks only in the pickle form.": (
             entries and not any(entry.frames for _, entry in entries)
         ),
         "The dumps do not list the members of subgroups, so those are taken to be the ranks that used them.": any(
             entry.description != DEFAULT_GROUP and entry.group not in dump.members for dump, entry in entries
         ),
-        "Sends and receives in a batch are not examined.": any(map(_batched_transfers, dumps.values())),
+        "Dumps name no streams, so each rank's unfinished calls are taken to run in the order of issue.": any(
+            len({queued.batch for queued in queue}) > 1 for queue in pending
+        ),
+        "The earliest calls are not on record, so a part of an unfinished batch may have been delivered.": any(
+            a.batch == b.batch and not dumps[a.rank].from_the_start for queue in pending for a, b in pairwise(queue)
+        ),
     }
     damaged = [rank for rank, dump in dumps.items() if dump.unreadable]
     notes = [f"Some entries of {name_ranks(damaged)} could not be read."] if damaged else []
+    if unlisted := [r for r, d in dumps.items() if not d.entries and any(a != b for a, b in d.status.values())]:
+        notes.append(f"By pg_status, {name_ranks(unlisted)} had unfinished calls, which the dumps do not list.")
     return notes + [note for note, applies in limits.items() if applies]

@@ -18,6 +18,8 @@ from rankcheck.diagnosis import (
 from rankcheck.model import ASYNC, CREATE, OPEN, FaultKind, Finding, PeerInfo, Posted, RankState, Wait, WarningKind
 from rankcheck.report import Report
 from rankcheck.settings import Settings
+from rankcheck.traces.culprits import explain_hang
+from rankcheck.traces.device_queues import Stop
 from rankcheck.traces.dumps import Dump
 from rankcheck.traces.format import Trace
 from rankcheck.traces.from_dumps import evidence_from_dumps
@@ -35,8 +37,8 @@ def diagnose_traces(at_fault: Mapping[int, Trace], live: Mapping[int, Trace]) ->
 
 
 def diagnose_dumps(dumps: Mapping[int, Dump]) -> Report:
-    evidence, notes = evidence_from_dumps(dumps)
-    return _diagnose(evidence, "Flight Recorder dump", notes)
+    evidence, stops, notes = evidence_from_dumps(dumps)
+    return _diagnose(evidence, "Flight Recorder dump", notes, stops)
 
 
 def _went_on(at_fault: Trace | None, live: Trace) -> bool:
@@ -74,23 +76,20 @@ def _infer_wait(state: RankState) -> bool:
     return True
 
 
-def _diagnose(evidence: Evidence, kind_of_file: str, notes: Sequence[str]) -> Report:
+def _diagnose(evidence: Evidence, kind_of_file: str, notes: Sequence[str], stops: Mapping[int, Stop] = {}) -> Report:
     findings = examine(evidence)
     possible = (f for f in findings if f.kind is WarningKind.POSSIBLE_DEADLOCK)
     finding = next((f for f in findings if f.is_fault), None) or next(possible, None)
-    report = (
-        explain_finding(evidence, _spare_the_unknown(evidence, finding)) if finding else _no_fault(evidence, findings)
-    )
+    if finding is None:
+        report = _no_fault(evidence, findings)
+    elif finding.kind in (FaultKind.TIMEOUT, FaultKind.DEADLOCK):
+        report = explain_hang(evidence, finding, stops)
+    else:
+        report = explain_finding(evidence, finding)
     source = f"Read from the {kind_of_file}{'s' * (len(evidence.states) > 1)} of {name_ranks(evidence.states)}."
     if lacking := evidence.peers.keys() - evidence.states.keys():
         source += f" There is none for {name_ranks(lacking)}."
     return report.changed(notes=(*report.notes, " ".join([source, *notes])))
-
-
-def _spare_the_unknown(evidence: Evidence, finding: Finding) -> Finding:
-    """A rank may lack a file only because nobody copied it, so blame first those known to be late."""
-    known = tuple(rank for rank in finding.suspects if rank in evidence.states)
-    return replace(finding, suspects=known) if finding.kind is FaultKind.TIMEOUT and known else finding
 
 
 def _no_fault(evidence: Evidence, findings: Sequence[Finding]) -> Report:

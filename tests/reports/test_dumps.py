@@ -186,4 +186,3 @@ def test_reads_sends_and_member_lists_as_nccl_words_them(cli, tmp_path):
 
     assert "rank 1 -> rank 3 -> rank 1" in report(["send 0->1"], ["send 1->0"])
     assert "no fault found" in report(["send 0->1"], ["recv 1<-0"])
-    assert "in a batch are not examined" in report(["send 0->1", "coalesced"], ["send 1->0", "coalesced"])
