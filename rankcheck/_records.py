@@ -81,7 +81,7 @@ def _loader(kind: Any) -> _Loader:
 
 
 def _record_loader(kind: Any) -> _Loader:
-    loaders = {name: _loader(hint) for name, hint in typing.get_type_hints(kind).items()}
+    loaders = {name: _loader(hint) for name, hint in typing.get_type_hints(kind).items() if name != "_"}
 
     def load_record(data: Any) -> Any:
         values = {name: loaders[name](v) for name, v in _expect(data, dict).items() if name in loaders}

@@ -6,6 +6,7 @@ import difflib
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +34,7 @@ class Settings:
     callsites_must_agree: bool = False
     collect_locals: bool = True
     trace: bool = False
+    on_report: tuple[str, ...] = ()
     complaints: tuple[str, ...] = ()
 
     @classmethod
@@ -41,7 +43,8 @@ class Settings:
         values: dict[str, Any] = {}
         complaints = []
         for name in sorted(filter(is_ours, environment)):
-            text = environment[name].strip().strip("\"'").strip()
+            quotes = "" if name == "RANKCHECK_ON_REPORT" else "\"'"  # in a command they have a meaning
+            text = environment[name].strip().strip(quotes).strip()
             if name not in _VARIABLES:
                 complaints.append(f"{name} is not a setting.{_nearest(name.upper(), _VARIABLES, 0)}")
             elif text:
@@ -131,6 +134,14 @@ def _seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) or math.inf
 
 
+def _command(text: str) -> tuple[str, ...]:
+    try:
+        program, *arguments = [text] if os.path.isfile(text) else shlex.split(text)
+    except ValueError as error:
+        raise _Unreadable(f"expected a command and its arguments: {str(error).lower()}.") from None
+    return (os.path.expanduser(program), *arguments)
+
+
 _MODES = dict.fromkeys((*_ON, "strict"), "strict") | dict.fromkeys(_OFF, "off") | {"watch": "watch"}
 _SWITCH = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)
 _CALLSITES = dict.fromkeys((*_OFF, "note"), False) | {"error": True}
@@ -144,5 +155,6 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], object]]] = {
     "RANKCHECK_WARN_AFTER": ("warn_after", _seconds),
     "RANKCHECK_CALLSITES": ("callsites_must_agree", _choice(_CALLSITES, "error or note")),
     "RANKCHECK_LOCALS": ("collect_locals", _choice(_SWITCH, "1 or 0", False)),
+    "RANKCHECK_ON_REPORT": ("on_report", _command),
     "RANKCHECK_TRACE": ("trace", _choice(_SWITCH, "1 or 0")),
 }

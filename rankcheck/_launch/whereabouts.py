@@ -17,7 +17,7 @@ from rankcheck._console import printable
 from rankcheck._launch.family import send
 from rankcheck._launch.outcomes import Outcomes
 from rankcheck._ranks import fold, name_ranks
-from rankcheck.capture import scrub
+from rankcheck._secrets import scrub
 from rankcheck.diagnosis import describe_status
 from rankcheck.model import Frame, make_frames, module_from_path
 from rankcheck.wrapper import ask_status

@@ -3,7 +3,6 @@
 from rankcheck.capture.endings import describe_ending, is_from_backend
 from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
 from rankcheck.capture.labels import label, labels_by_thread
-from rankcheck.capture.secrets import scrub
 from rankcheck.capture.sites import Sites, fsdp_module
 from rankcheck.capture.threads import survey_threads
 from rankcheck.capture.variables import Describer, scopes_of
@@ -20,7 +19,6 @@ __all__ = [
     "main_stack",
     "module_of",
     "scopes_of",
-    "scrub",
     "stack_of",
     "survey_threads",
     "walk",

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import traceback
 
+from rankcheck._secrets import scrub
 from rankcheck.capture.frames import describe_frames, for_reading, stack_of
-from rankcheck.capture.secrets import scrub
 from rankcheck.errors import DesyncError
 from rankcheck.model import Ending
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import takewhile
 from types import FrameType
 
-from rankcheck.capture.secrets import scrub
+from rankcheck._secrets import scrub
 from rankcheck.model import BACKWARD, Frame, Origin, make_frames, origin_of
 
 _MAX_FRAMES = 64

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import islice
 from types import FrameType
 
+from rankcheck._secrets import MASK, is_secret_name, scrub
 from rankcheck.capture.frames import is_users, threads_in_backward, walk
-from rankcheck.capture.secrets import MASK, is_secret_name, scrub
 from rankcheck.model import Scope
 
 _MAX_SCOPES = 3

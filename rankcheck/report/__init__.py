@@ -5,16 +5,21 @@ from rankcheck.report.files import (
     output_folder,
     private_folder,
     publish_report,
+    publish_warning,
+    save_beside,
     show_report,
     write_whole,
 )
 from rankcheck.report.html import render_page
 from rankcheck.report.model import Report
-from rankcheck.report.parts import Activity, Cause, Cell, Process, Row
+from rankcheck.report.parts import HOST, PROGRAM, UNKNOWN, Activity, Cause, Cell, Process, Row, Waiting
 from rankcheck.report.terminal import render
 from rankcheck.report.text import Labelled, activity_rows, plain, tabulate
 
 __all__ = [
+    "HOST",
+    "PROGRAM",
+    "UNKNOWN",
     "Activity",
     "Cause",
     "Cell",
@@ -22,14 +27,17 @@ __all__ = [
     "Process",
     "Report",
     "Row",
+    "Waiting",
     "activity_rows",
     "first_on_host",
     "output_folder",
     "plain",
     "private_folder",
     "publish_report",
+    "publish_warning",
     "render",
     "render_page",
+    "save_beside",
     "show_report",
     "tabulate",
     "write_whole",

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rankcheck._console import write
+from rankcheck.report.alerts import announce
+from rankcheck.report.launchers import stamped
 from rankcheck.report.model import Report
 from rankcheck.report.terminal import render
 
@@ -48,6 +50,7 @@ def publish_report(report: Report, directory: str, occasion: str) -> Report:
 
     When this returns, the report is out: a launcher may kill every rank as soon as one raises.
     """
+    report = stamped(report)
     with first_on_host(f"{report.job}-{occasion}") as first:
         try:
             path = output_folder(directory, report.job) / "report.json"
@@ -58,7 +61,29 @@ def publish_report(report: Report, directory: str, occasion: str) -> Report:
             report = report.changed(notes=(*report.notes, f"This report could not be saved: {error}"))
         if first:
             show_report(report)
+            if report.path:
+                announce(Path(report.path), f"{report.job}-{report.id}")
     return report
+
+
+def publish_warning(report: Report, directory: str) -> Report:
+    """Print a warning and save it, since a scheduler may end the job before there is a fault to report."""
+    report = save_beside(report, directory, f"warning-{report.job}-{report.id or os.urandom(4).hex()}")
+    show_report(report)
+    return report
+
+
+def save_beside(report: Report, directory: str, name: str) -> Report:
+    """Save what stops no job, and so is not `report.json`, as `name`.json. Return it with its path, if that worked."""
+    report = stamped(report)
+    try:
+        path = output_folder(directory, report.job) / f"{name}.json"
+        saved = report.changed(path=str(path))
+        write_whole(path, saved.to_json().encode())
+    except OSError:
+        return report
+    announce(path, name)
+    return saved
 
 
 def show_report(report: Report) -> None:

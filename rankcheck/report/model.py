@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankcheck._records import dump, load
+from rankcheck._secrets import scrub, scrub_fields
 from rankcheck.report.parts import Content
 from rankcheck.report.text import layout, plain, short_form
 
@@ -20,8 +21,10 @@ class Report(Content):
     text: str = ""
 
     def __post_init__(self) -> None:
-        if not self.text:
-            object.__setattr__(self, "text", plain(layout(self)))
+        for name, value in scrub_fields(self, "text").items():
+            object.__setattr__(self, name, value)
+        text = plain(layout(self))
+        object.__setattr__(self, "text", text if self.text in ("", text) else scrub(self.text))
 
     def __str__(self) -> str:
         return self.text

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from rankcheck.fingerprint import Difference
 from rankcheck.model import Frame
+
+# Who is to blame, for a scheduler.
+PROGRAM = "program"  # a restart will fail again
+HOST = "host"  # consider excluding it
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Process:
     host: str
     pid: int
     device: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    ranks: tuple[int, ...]
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -79,3 +90,8 @@ class Content:
     job: str = ""
     id: str = ""
     path: str = ""
+    _: KW_ONLY  # `Report.text` keeps its position
+    blame: str = UNKNOWN
+    waits: tuple[Waiting, ...] = ()
+    time: str = ""  # when it was saved, in UTC
+    launcher: dict[str, str] = field(default_factory=dict, hash=False)

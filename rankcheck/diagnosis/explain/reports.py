@@ -22,6 +22,7 @@ from rankcheck.diagnosis.explain.activities import (
 )
 from rankcheck.diagnosis.explain.advice import absent_from_call, advise
 from rankcheck.diagnosis.explain.alignment import Shift, find_shift
+from rankcheck.diagnosis.explain.blame import blame, waiting_times
 from rankcheck.diagnosis.explain.timeline import build_timeline
 from rankcheck.diagnosis.explain.variables import differing_variables
 from rankcheck.fingerprint import CollectiveFingerPrint, shared
@@ -40,6 +41,8 @@ def explain_finding(evidence: Evidence, finding: Finding) -> Report:
         "sequence": first.call.sequence,
         "cycle": finding.cycle,
         "job": evidence.job,
+        "blame": blame(evidence, finding, _exceptions_behind(evidence, finding).values()),
+        "waits": waiting_times(evidence),
         "id": f"{stable_hash(evidence.job, finding.kind, finding.key, finding.suspects):016x}",
     }
     if finding.is_fault:

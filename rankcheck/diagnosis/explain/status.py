@@ -20,15 +20,28 @@ def describe_status(evidence: Evidence) -> str:
     """Return the picture as lines of plain text, with ranks in the same state folded into one entry."""
     if evidence.settings.mode == "off" and not evidence.states:
         return printable(f"job {evidence.job} goes on unchecked, so nothing is known about its calls") + "\n"
+    standings, activities = sort_ranks(evidence)
+    tally = ", ".join(f"{len(ranks)} {standing}" for standing, ranks in standings.items() if ranks)
+    headline = f"job {evidence.job}: {counted(sum(map(len, standings.values())), 'rank')}, {tally}"
+    lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MAX_STATES)])]
+    return plain([[(printable(text), role) for text, role in line] for line in lines])
+
+
+def sort_ranks(evidence: Evidence) -> tuple[dict[str, list[int]], list[Activity]]:
+    """Return the ranks by their standing, and what they are doing."""
     ranks = sorted({*evidence.states, *evidence.peers, *evidence.gone})
     endings = _endings(evidence, ranks)
     waiting = _waiting(evidence, endings)
     accounted_for = endings.keys() | {rank for activity in waiting for rank in activity.ranks}
     rest = [rank for rank in ranks if rank not in accounted_for]
     activities = [*waiting, *describe_endings(evidence, endings), *describe_latecomers(evidence, rest, "running")]
-    headline = f"job {evidence.job}: {counted(len(ranks), 'rank')}, {_tally(evidence, endings, rest)}"
-    lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MAX_STATES)])]
-    return plain([[(printable(text), role) for text, role in line] for line in lines])
+    standings = {
+        "waiting": sorted(accounted_for - endings.keys()),
+        "running": [rank for rank in rest if not evidence.is_silent(rank)],
+        "without a trace" if evidence.offline else "not answering": list(filter(evidence.is_silent, rest)),
+        "ended": sorted(endings),
+    }
+    return standings, activities
 
 
 def word_duration(seconds: float) -> str:
@@ -41,18 +54,6 @@ def _endings(evidence: Evidence, ranks: list[int]) -> dict[int, Ending]:
     endings = {rank: ending for rank, state in evidence.states.items() if (ending := state.ending)}
     departed = (rank for rank in ranks if rank not in evidence.states and not evidence.is_silent(rank))
     return endings | {rank: evidence.disappearance(rank) or VANISHED for rank in departed}
-
-
-def _tally(evidence: Evidence, endings: dict[int, Ending], rest: list[int]) -> str:
-    silent = sum(map(evidence.is_silent, rest))
-    everyone = len({*evidence.states, *evidence.peers, *evidence.gone})
-    counts = {
-        "waiting": everyone - len(endings) - len(rest),
-        "running": len(rest) - silent,
-        "without a trace" if evidence.offline else "not answering": silent,
-        "ended": len(endings),
-    }
-    return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
 
 
 def _waiting(evidence: Evidence, endings: dict[int, Ending]) -> list[Activity]:

@@ -1,0 +1,70 @@
+"""What is masked, what is left readable, and that every view is covered."""
+
+import pytest
+
+from rankcheck import Report
+from rankcheck._secrets import is_secret_name, scrub
+from rankcheck.fingerprint import Difference, Value
+from rankcheck.model import Frame
+from rankcheck.report import Activity, Cause, render_page
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "train.py --password hunter2 --lr 1",
+        "train.py --db-password 'my hunter2'",
+        "train.py --api-key hunter2",
+        "train.py --hf_token=hunter2",
+        "train.py --key hunter2",
+        "password: hunter2",
+        "password:hunter2",
+        "{'token': 'hunter2'}",
+        "os.environ['WANDB_API_KEY'] = 'hunter2'",
+        "DB_PASSWORD=hunter2== python",
+        "https://example.com/data?key=hunter2&sig=hunter2%3D&page=1",
+        "postgres://user:hun/hunter2@db/name",
+        "postgres://user:p@hunter2@db/name",
+        "Authorization: Basic hunter2",
+        "Authorization: Bearer hunter2",
+        "key = 'hunter2'",
+        "load key=hunter2",
+        "-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----",
+    ],
+)
+def test_masks(text):
+    masked = scrub(text)
+    assert "hunter2" not in masked and "<masked>" in masked and scrub(masked) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "best = max(scores, key=len)",
+        "DataLoader(data, pin_memory=True)",
+        "token = tokens[0]",
+        "login(token=read_token())",
+        "if use_auth: dist.barrier()",
+        "train.py --max-tokens 512 --tokenizer gpt2 --pin-memory yes",
+        "KeyError: 'weights'",
+        "at auth.py:12",
+        "https://example.com:8080/data?page=1",
+    ],
+)
+def test_leaves_ordinary_text(text):
+    assert scrub(text) == text
+
+
+def test_a_variable_named_key_is_secret_only_as_text():
+    assert is_secret_name("key", True) and not is_secret_name("key", False) and not is_secret_name("monkey", True)
+
+
+def test_every_view_of_a_report_is_masked_and_its_paths_are_not():
+    secret, path = "password: hunter2", f"/data/{'0a' * 20}/train.py"
+    activity = Activity((0,), secret, frames=(Frame(path, 1, source=secret),))
+    parts = {"differences": (Difference("label", (Value((0,), secret),)),), "cause": Cause(secret, 1, (activity,))}
+    report = Report("mismatch", secret, activities=(activity,), notes=(secret,), path=path, **parts)
+    for view in (report.text, report.summary(), report.to_json(), render_page(report)):
+        assert "hunter2" not in view and path in view
+    assert Report.from_json(report.to_json()) == report
+    assert "hunter2" not in Report("mismatch", "", text=secret).text
