@@ -1,12 +1,10 @@
-"""Correct NCCL jobs are left alone. Those with one rank need one GPU."""
+"""Correct NCCL jobs are left alone."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-
-pytestmark = pytest.mark.gpu
 
 any_size = pytest.mark.parametrize("ranks", [1, 2])
 lazy_and_eager = pytest.mark.parametrize("eager", [False, True], ids=["lazy", "eager"])
@@ -15,7 +13,7 @@ lazy_and_eager = pytest.mark.parametrize("eager", [False, True], ids=["lazy", "e
 @any_size
 @lazy_and_eager
 @pytest.mark.parametrize("mode", ["strict", "watch"])
-def test_each_collective_with_and_without_a_handle(on_gpus, ranks, eager, mode):
+def test_each_collective_with_and_without_a_handle(on_devices, ranks, eager, mode):
     def program(rank, device):
         size = dist.get_world_size()
         everyone = [float(r + 1) for r in range(size)]
@@ -34,11 +32,11 @@ def test_each_collective_with_and_without_a_handle(on_gpus, ranks, eager, mode):
             assert total.item() == part.item() == sum(everyone) and first.item() == 1
             assert whole.tolist() == swapped.tolist() == everyone
 
-    on_gpus(program, ranks, eager=eager, mode=mode).assert_clean()
+    on_devices(program, ranks, eager=eager, mode=mode).assert_clean()
 
 
 @any_size
-def test_ddp_communicates_from_autograds_thread(on_gpus, ranks):
+def test_ddp_communicates_from_autograds_thread(on_devices, ranks):
     def program(rank, device):
         model = DDP(nn.Linear(4, 1, bias=False).to(device))
         for _ in range(3):
@@ -46,43 +44,45 @@ def test_ddp_communicates_from_autograds_thread(on_gpus, ranks):
             model(torch.full((1, 4), 2.0 * rank, device=device)).sum().backward()
             assert model.module.weight.grad.tolist() == [[dist.get_world_size() - 1] * 4]
 
-    on_gpus(program, ranks).assert_clean()
+    on_devices(program, ranks).assert_clean()
 
 
 @any_size
-def test_coalesced_calls(on_gpus, ranks):
+def test_coalesced_calls(on_devices, ranks):
     def program(rank, device):
         tensors = [torch.ones(n, device=device) for n in (1, 2)]
-        with dist._coalescing_manager(device=device if device.type == "cuda" else None):
+        with dist._coalescing_manager(device=None if device.type == "cpu" else device):
             for tensor in tensors:
                 dist.all_reduce(tensor)
         assert torch.cat(tensors).tolist() == [dist.get_world_size()] * 3
 
-    on_gpus(program, ranks).assert_clean()
+    on_devices(program, ranks).assert_clean()
 
 
 @any_size
-def test_a_cuda_graph_is_captured_and_replayed(on_gpus, ranks):
+@pytest.mark.gpu  # rankcheck asks only torch.cuda whether a stream is capturing, so it misses the model's captures
+def test_a_cuda_graph_is_captured_and_replayed(on_devices, ranks):
     def program(rank, device):
-        tensor, graph = torch.ones(1, device=device), torch.cuda.CUDAGraph()
+        cuda = torch.get_device_module(device)
+        tensor, graph = torch.ones(1, device=device), cuda.CUDAGraph()
         dist.all_reduce(tensor)
-        torch.cuda.synchronize()
+        cuda.synchronize()
         for _ in range(1 + rank):  # ranks need not capture in step
             graph.reset()
-            with torch.cuda.graph(graph):
+            with cuda.graph(graph):
                 dist.all_reduce(tensor)
         graph.replay()
         dist.barrier()
         assert tensor.item() == dist.get_world_size() ** 2
         graph.reset()  # NCCL does not shut down while a graph refers to it
 
-    job = on_gpus(program, ranks, rehearsable=False)
+    job = on_devices(program, ranks, on_gloo=False)
     job.assert_clean(warnings=1)
     assert "CUDA graph" in job.messages[0]
 
 
 @any_size
-def test_cpu_and_gpu_calls_are_ordered_apart(on_gpus, ranks):
+def test_cpu_and_gpu_calls_are_ordered_apart(on_devices, ranks):
     def program(rank, device):
         tensors = [torch.ones(1), torch.ones(2, device=device)]
         dist.all_reduce(tensors[1])  # the first call on a communicator blocks
@@ -91,11 +91,11 @@ def test_cpu_and_gpu_calls_are_ordered_apart(on_gpus, ranks):
         size = dist.get_world_size()
         assert [tensor.tolist() for tensor in tensors] == [[size], [size * size] * 2]
 
-    on_gpus(program, ranks, backend="cpu:gloo,cuda:nccl", rehearsable=False).assert_clean()
+    on_devices(program, ranks, backend="cpu:gloo,{device}:nccl", on_gloo=False).assert_clean()
 
 
 @lazy_and_eager
-def test_a_batch_may_receive_before_it_sends(on_gpus, eager):
+def test_a_batch_may_receive_before_it_sends(on_devices, eager):
     def program(rank, device):
         sent, received = torch.full((2,), rank, device=device), torch.full((2,), -1, device=device)
         batch = [dist.P2POp(dist.irecv, received, 1 - rank), dist.P2POp(dist.isend, sent, 1 - rank)]
@@ -103,19 +103,19 @@ def test_a_batch_may_receive_before_it_sends(on_gpus, eager):
             handle.wait()
         assert received.tolist() == [1 - rank] * 2
 
-    on_gpus(program, eager=eager).assert_clean()
+    on_devices(program, eager=eager).assert_clean()
 
 
-def test_tags_mean_nothing(on_gpus):
+def test_tags_mean_nothing(on_devices):
     def program(rank, device):
         tensor = torch.full((1,), rank, device=device)
         (dist.recv if rank else dist.send)(tensor, 1 - rank, tag=rank)
         assert tensor.item() == 0
 
-    on_gpus(program, rehearsable=False).assert_clean()
+    on_devices(program, on_gloo=False).assert_clean()
 
 
-def test_uneven_parts(on_gpus):
+def test_uneven_parts(on_devices):
     def program(rank, device):
         parts = [torch.zeros(n, device=device) for n in (1, 3)]
         dist.all_gather(parts, torch.ones_like(parts[rank]))
@@ -124,10 +124,10 @@ def test_uneven_parts(on_gpus):
         dist.reduce_scatter(own, parts)
         assert set(own.tolist()) == {2}
 
-    on_gpus(program, rehearsable=False).assert_clean()
+    on_devices(program, on_gloo=False).assert_clean()
 
 
-def test_split_group_after_a_group_that_only_one_rank_is_in(on_gpus):
+def test_split_group_after_a_group_that_only_one_rank_is_in(on_devices):
     def program(rank, device):
         dist.new_group([0])  # from here on, torch names one split group differently on the two ranks
         group = dist.split_group(split_ranks=[[0, 1]])
@@ -136,4 +136,4 @@ def test_split_group_after_a_group_that_only_one_rank_is_in(on_gpus):
         dist.barrier(group)
         assert tensor.item() == 2
 
-    on_gpus(program, eager=True, rehearsable=False).assert_clean()
+    on_devices(program, eager=True, on_gloo=False).assert_clean()

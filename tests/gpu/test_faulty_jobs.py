@@ -1,4 +1,4 @@
-"""Faulty NCCL jobs get a report. Each needs two GPUs."""
+"""Faulty NCCL jobs get a report."""
 
 import time
 
@@ -10,11 +10,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import rankcheck
 
-pytestmark = pytest.mark.gpu
-
 
 @pytest.mark.parametrize("eager", [False, True], ids=["lazy", "eager"])
-def test_a_mismatch_is_stopped_and_the_group_still_works(on_gpus, eager):
+def test_a_mismatch_is_stopped_and_the_group_still_works(on_devices, eager):
     def program(rank, device):
         tensor = torch.ones(4 + rank, device=device)
         dist.barrier()  # a device call is held for a moment only, so the ranks must come to it together
@@ -24,12 +22,12 @@ def test_a_mismatch_is_stopped_and_the_group_still_works(on_gpus, eager):
         assert tensor[:4].tolist() == [2] * 4
         raise SystemExit(3)
 
-    job = on_gpus(program, eager=eager)
+    job = on_devices(program, eager=eager)
     job.assert_fault("mismatch", ["shape"])
-    assert job.codes == [3, 3]
+    assert job.codes == [3, 3], job.output
 
 
-def test_a_late_rank_is_stopped_and_the_early_one_ends(on_gpus):
+def test_a_late_rank_is_stopped_and_the_early_one_ends(on_devices):
     def program(rank, device):
         tensor = torch.ones(4 + rank, device=device)
         dist.barrier()
@@ -37,12 +35,12 @@ def test_a_late_rank_is_stopped_and_the_early_one_ends(on_gpus):
         dist.all_reduce(tensor)  # <-
         tensor.sum().item()
 
-    job = on_gpus(program)
+    job = on_devices(program)
     job.assert_fault("mismatch", ["shape"])
     assert all(job.codes)
 
 
-def test_a_mismatch_inside_a_batch(on_gpus):
+def test_a_mismatch_inside_a_batch(on_devices):
     def program(rank, device):
         dist.barrier()
         transfer = dist.P2POp(dist.irecv if rank else dist.isend, torch.ones(4 + rank, device=device), 1 - rank)
@@ -50,10 +48,10 @@ def test_a_mismatch_inside_a_batch(on_gpus):
             handle.wait()
         dist.barrier()
 
-    on_gpus(program).assert_fault("mismatch", ["shape"])
+    on_devices(program).assert_fault("mismatch", ["shape"])
 
 
-def test_a_call_in_backward_is_traced_to_the_users_line(on_gpus):
+def test_a_call_in_backward_is_traced_to_the_users_line(on_devices):
     def program(rank, device):
         model = DDP(nn.Linear(4, 1).to(device))
         loss = model(torch.ones(1, 4, device=device)).sum()
@@ -61,10 +59,10 @@ def test_a_call_in_backward_is_traced_to_the_users_line(on_gpus):
             loss.backward()  # <-
         dist.barrier()
 
-    on_gpus(program).assert_fault("mismatch", ["op"], says=["DDP averages a gradient bucket"])
+    on_devices(program).assert_fault("mismatch", ["op"], says=["DDP averages a gradient bucket"])
 
 
-def test_a_rank_that_left_is_named(on_gpus):
+def test_a_rank_that_left_is_named(on_devices):
     def program(rank, device):
         dist.barrier()
         if rank == 1:
@@ -73,18 +71,19 @@ def test_a_rank_that_left_is_named(on_gpus):
         dist.all_reduce(tensor)  # <-
         tensor.item()
 
-    on_gpus(program).assert_fault("missing", suspects=[1], aborts=True)
+    on_devices(program).assert_fault("missing", suspects=[1], aborts=True)
 
 
-def test_the_timeout_is_reported_before_the_watchdog_ends_the_job(on_gpus):
+@pytest.mark.slow
+def test_the_timeout_is_reported_before_the_watchdog_ends_the_job(on_devices):
     def program(rank, device):
         dist.barrier()
         if rank == 1:
-            time.sleep(30)
+            time.sleep(12)
             raise SystemExit
         tensor = torch.ones(1, device=device)
         dist.all_reduce(tensor, async_op=True).wait()  # <-
         tensor.item()
 
-    job = on_gpus(program, timeout=15)
+    job = on_devices(program, timeout=6)
     assert "rankcheck: timeout" in job.output and job.codes[0], job.output

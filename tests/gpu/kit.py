@@ -1,0 +1,62 @@
+"""What a rank of a test's program runs on: a GPU, the model of NCCL, or the CPU with Gloo."""
+
+import functools
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def _device():
+    return torch.device(os.environ["TEST_DEVICE"])
+
+
+def set_up(backend, eager, timeout):
+    """Make the default group, and return this rank's number and device."""
+    if os.environ["TEST_DEVICE"] == "sim:0":
+        from tests.nccl_model import groups
+
+        groups.start()
+    device = _device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        _cycles_per_second()
+    if backend:
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout), device_id=device if eager else None)
+    Path(f"began-{os.environ['RANK']}").touch()
+    return int(os.environ["RANK"]), device
+
+
+def small(size=4):
+    return torch.ones(size, device=_device())
+
+
+def large():
+    """Return a tensor that is too large for a send to be buffered."""
+    return torch.empty(1 << 24 if _device().type == "cuda" else 1 << 19, device=_device())
+
+
+@functools.cache
+def _cycles_per_second():
+    return torch.cuda.get_device_properties(_device()).clock_rate * 1000
+
+
+def compute(seconds):
+    """Queue a kernel that takes about this long."""
+    if _device().type == "sim":
+        torch.sim.compute(seconds)
+    elif _device().type == "cuda":
+        torch.cuda._sleep(int(seconds * _cycles_per_second()))
+    else:
+        time.sleep(seconds)
+
+
+def connect(peer, batched=False):
+    """Exchange a message each way. Until then, NCCL blocks the host in a transfer, as it waits for the peer's."""
+    for op in (dist.isend, dist.irecv)[:: 1 if dist.get_rank() < peer else -1]:
+        for work in dist.batch_isend_irecv([dist.P2POp(op, small(), peer)]) if batched else [op(small(), peer)]:
+            work.wait()
+    small(1).item()

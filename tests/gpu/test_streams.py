@@ -1,0 +1,80 @@
+"""Correct jobs that only NCCL's ordering makes correct. Each is left alone."""
+
+import time
+
+import pytest
+import torch.distributed as dist
+
+from tests.gpu.kit import compute, connect, large, small
+
+both_modes = pytest.mark.parametrize("mode", ["strict", "watch"])
+
+
+@both_modes
+def test_small_sends_are_buffered(on_devices, mode):
+    def program(rank, device):
+        connect(1 - rank)
+        sent, received = small() * rank, small()
+        dist.send(sent, 1 - rank)
+        sent[0].item()
+        time.sleep(3)
+        dist.recv(received, 1 - rank)
+        assert received.tolist() == [1 - rank] * 4
+
+    on_devices(program, mode=mode, on_gloo=False).assert_clean()
+
+
+def test_a_host_is_busy_while_its_peers_receive_is_queued(on_devices):
+    def program(rank, device):
+        dist.barrier()
+        connect(1 - rank, batched=True)
+        activations = large().fill_(rank)
+        time.sleep(0 if rank else 4)
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv if rank else dist.isend, activations, 1 - rank)])[0].wait()
+        assert activations[0].item() == 0
+
+    on_devices(program).assert_clean()
+
+
+def test_async_calls_on_two_groups_may_come_in_opposite_order(on_devices):
+    def program(rank, device):
+        calls = [(small(), dist.new_group()), (small(), dist.new_group())]
+        for _, group in calls:
+            dist.barrier(group)
+        for work in [dist.all_reduce(t, group=group, async_op=True) for t, group in calls[:: -1 if rank else 1]]:
+            work.wait()
+        assert [tensor[0].item() for tensor, _ in calls] == [2, 2]
+
+    job = on_devices(program)
+    assert job.codes == [0, 0] and job.report is None, job.output
+
+
+@both_modes
+def test_a_pipeline_written_by_hand(on_devices, mode):
+    def program(rank, device):
+        def exchange(send_to=None, receive_from=None, tensor=None):
+            received = large()
+            batch = [(dist.isend, tensor, send_to), (dist.irecv, received, receive_from)]
+            if batch := [dist.P2POp(*transfer) for transfer in batch if transfer[2] in range(3)]:
+                for work in dist.batch_isend_irecv(batch):
+                    work.wait()
+            return received if receive_from in range(3) else tensor
+
+        def forward(activations):
+            compute(0.02)
+            return (activations if rank else large().zero_()) + 1
+
+        dist.barrier()
+        warm_up, steady, gradients = 2 - rank, 2 + rank, []  # one forward, one backward, on four micro-batches
+        for _ in range(warm_up):
+            exchange(send_to=rank + 1, tensor=forward(exchange(receive_from=rank - 1)))
+        activations = exchange(receive_from=rank - 1)
+        for step in range(steady):
+            gradients.append(exchange(rank + 1, rank + 1, forward(activations)) * 2)
+            activations = exchange(rank - 1, rank - 1 if step < steady - 1 else None, gradients[-1])
+        for _ in range(warm_up):
+            gradients.append(exchange(receive_from=rank + 1) * 2)
+            exchange(send_to=rank - 1, tensor=gradients[-1])
+        assert [gradient[0].item() for gradient in gradients] == [3 * 2 ** (3 - rank)] * 4
+
+    on_devices(program, ranks=3, mode=mode).assert_clean()
