@@ -22,6 +22,7 @@ from rankcheck._launch.whereabouts import Whereabouts, locate
 from rankcheck.report import Report
 
 _POLL_SECONDS = 0.02
+_OUTCOMES_SECONDS = 0.1  # a restarted rank takes far longer to import torch
 _AFTER_FAILURE_SECONDS = 3.0  # for the other ranks to notice, report and end by themselves
 _AFTER_SIGNAL_SECONDS = 3.0
 _SHARED_STREAMS = "_RANKCHECK_SHARED_STREAMS"  # read by boot/sitecustomize.py
@@ -42,6 +43,7 @@ class Result:
     stderr: str
     overdue: Whereabouts | None
     interrupted_by: int | None
+    restart_prevented: bool = False
 
 
 def run_job(
@@ -54,10 +56,12 @@ def run_job(
     sink: Sink = to_console,
     boot: bool = True,
     cwd: str | None = None,
+    restart_bugs: bool = True,
 ) -> Result:
     """Start `command` once for each rank, or, with no `ranks`, once as a launcher that starts its own.
 
-    Without `boot`, checking is left to torch's entry point, as in a job that is started by other means.
+    Without `boot`, checking is left to torch's entry point, as in a job that is started by other means. Without
+    `restart_bugs`, a launcher is ended as soon as a fault of the program has cost it a rank.
     """
     with contextlib.ExitStack() as stack:
         port = _reserve(port, stack) if ranks else 0
@@ -66,7 +70,7 @@ def run_job(
         stack.enter_context(janitor(variables.mark_of(folder), folder))
         shared = {"PYTHONUNBUFFERED": "1", **variables.checked_environment(environment, folder)}
         shared = variables.with_boot(shared) if boot else shared
-        job, began = _Job(folder, sink), time.monotonic()
+        job, began = _Job(folder, sink, restart_bugs or bool(ranks)), time.monotonic()
         try:
             for rank in range(ranks) if ranks else [None]:
                 own = shared if rank is None else variables.of_rank(shared, rank, ranks or 0, port)
@@ -79,11 +83,14 @@ def run_job(
         outcomes.unlist()
         output = (job.output.last_lines(OUT), job.output.last_lines(ERR))
         watch, seconds = shared["RANKCHECK"] == "watch", time.monotonic() - began
-        return Result(outcomes, reports, failures, watch, seconds, *output, overdue, next(iter(signals), None))
+        interrupted_by = next(iter(signals), None)
+        return Result(outcomes, reports, failures, watch, seconds, *output, overdue, interrupted_by, job.is_doomed)
 
 
 class _Job:
-    def __init__(self, folder: Path, sink: Sink) -> None:
+    def __init__(self, folder: Path, sink: Sink, restart_bugs: bool) -> None:
+        self.is_doomed = False
+        self._restart_bugs = restart_bugs
         self.output = Output(folder, sink)
         self.failures: dict[int | None, int] = {}
         self._folder = folder
@@ -119,12 +126,16 @@ class _Job:
 
     def wait(self, deadline: float, signals: list[int]) -> bool:
         """Return when the job has ended, failed or been interrupted, or else, with True, at the deadline."""
-        give_up = math.inf
+        give_up, look_again = math.inf, math.inf if self._restart_bugs else 0.0
         while self._running and not signals and time.monotonic() < min(deadline, give_up):
             self._follow(_POLL_SECONDS)
             if self.failures:
                 give_up = min(give_up, time.monotonic() + _AFTER_FAILURE_SECONDS)
-        return bool(self._running) and not signals and not self.failures
+            elif time.monotonic() >= look_again:
+                look_again = time.monotonic() + _OUTCOMES_SECONDS
+                self.is_doomed = Outcomes(self._folder).lost_a_rank_to_a_bug()
+                give_up = 0.0 if self.is_doomed else give_up
+        return bool(self._running) and not signals and not self.is_doomed and not self.failures
 
     def locate(self) -> Whereabouts:
         return locate(self._folder, self._pids, self._family.members())

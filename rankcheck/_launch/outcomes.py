@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rankcheck.report import Report
+from rankcheck.report import PROGRAM, Report
 from rankcheck.wrapper import Listing, listings
 
 Event = dict[str, Any]
@@ -32,6 +33,15 @@ class Outcomes:
             if event["report"]["id"] not in reports:
                 reports[event["report"]["id"]] = report_in(event)
         return list(reports.values())
+
+    def departures(self) -> list[Report]:
+        """Return the records of ranks that failed while nobody was waiting for them, earliest first."""
+        return sorted((report_in(event) for _, event in self.events("departure")), key=lambda report: report.time)
+
+    def lost_a_rank_to_a_bug(self) -> bool:
+        """Say whether a rank has ended after a fault of the program. One that caught the error may still go on."""
+        noted = [*self.events("fault"), *self.events("departure")]
+        return any(event["report"].get("blame") == PROGRAM and not _exists(pid) for pid, event in noted)
 
     def why_unchecked(self) -> str:
         """Return the reason why checking did not start or did not last, if a rank gave one."""
@@ -80,6 +90,14 @@ def word_exit(status: int) -> str:
         return f"was killed by {signal.Signals(-status).name}"
     except ValueError:
         return f"was killed by signal {-status}"
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _events_in(path: Path) -> Iterator[Event]:

@@ -10,6 +10,7 @@ import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ from rankcheck._launch.family import send
 from rankcheck._launch.outcomes import Outcomes
 from rankcheck._ranks import fold, name_ranks
 from rankcheck._secrets import scrub
-from rankcheck.diagnosis import describe_status
+from rankcheck.diagnosis import Evidence, describe_status, ranks_awaited, sort_ranks, waiting_times
 from rankcheck.model import Frame, make_frames, module_from_path
+from rankcheck.report import Activity, Report
 from rankcheck.wrapper import ask_status
 
 _STACKS = "stacks"  # boot/sitecustomize.py has this name and the signal too
@@ -34,6 +36,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 class Whereabouts(NamedTuple):
     text: str
     lines: dict[Frame, list[int]]  # the ranks at each of the user's lines
+    report: Report  # the same as data
 
 
 def answer_with_stack(folder: Path) -> None:
@@ -44,7 +47,8 @@ def answer_with_stack(folder: Path) -> None:
 def locate(folder: Path, started: Mapping[int, int], alive: Sequence[int]) -> Whereabouts:
     """Survey the job, and add the ranks that no helper speaks for. `started` maps ranks to process ids."""
     outcomes = Outcomes(folder)
-    survey, surveyed = _survey(outcomes, alive)
+    evidence = _survey(outcomes, alive)
+    surveyed = {rank for rank, state in evidence.states.items() if not state.ending}
     pids = {event["rank"]: pid for pid, event in reversed(list(outcomes.events("started")))} | dict(started)
     pids |= {event["rank"]: pid for pid, event in outcomes.events("checking")}
     stacks = {rank: _stack_of(pid, folder) for rank, pid in pids.items() if pid in alive}
@@ -56,27 +60,41 @@ def locate(folder: Path, started: Mapping[int, int], alive: Sequence[int]) -> Wh
         if not stacks[rank]:
             return "alive, but not answering"
         if any(frame.function == "init_process_group" for frame in stacks[rank]):
-            return "in init_process_group" + _word_place(stacks[rank])
+            return "in init_process_group"
         if rank in joined or outcomes.why_unchecked():
-            return ("past the end of its group" if rank in left else "running") + _word_place(stacks[rank])
-        return "not yet at init_process_group" + _word_place(stacks[rank])
+            return "past the end of its group" if rank in left else "running"
+        return "not yet at init_process_group"
 
-    rows = [f"  {name_ranks(ranks)}: {text}" for text, ranks in fold(pids.keys() - surveyed, word).items()]
+    folded = fold(pids.keys() - surveyed, lambda rank: (word(rank), _users_frame(stacks.get(rank, []))))
+    rows = [f"  {name_ranks(ranks)}: {text}{_word_place(at)}" for (text, at), ranks in folded.items()]
     if not pids:  # the program starts its own ranks, and none has said which it is
-        unranked = {pid: _stack_of(pid, folder) for pid in alive[:_MAX_UNRANKED]}
-        rows = [f"  process {pid}: running{_word_place(stack)}" for pid, stack in unranked.items() if stack]
-    text = "\n".join(filter(None, [survey.rstrip(), *map(printable, rows)]))
+        unranked = {pid: _users_frame(_stack_of(pid, folder)) for pid in alive[:_MAX_UNRANKED]}
+        rows = [f"  process {pid}: running{_word_place(at)}" for pid, at in unranked.items() if at]
+    survey = scrub(describe_status(evidence)).rstrip() if evidence.states else ""
+    text = "\n".join(filter(None, [survey, *map(printable, rows)])) or "  No Python process answered."
     lines = fold(stacks, lambda rank: _users_frame(stacks[rank]))
-    return Whereabouts(text or "  No Python process answered.", {at: ranks for at, ranks in lines.items() if at})
+    activities = [activity for activity in sort_ranks(evidence)[1] if not set(activity.ranks) <= pids.keys() - surveyed]
+    activities += (Activity(tuple(ranks), text, frames=(at,) if at else ()) for (text, at), ranks in folded.items())
+    report = Report(
+        "timeout",
+        "timeout",
+        suspects=ranks_awaited(evidence),
+        activities=tuple(activities),
+        notes=() if activities else tuple(line.strip() for line in text.splitlines()),
+        waits=waiting_times(evidence),
+        job=evidence.job or os.urandom(4).hex(),
+        id=os.urandom(8).hex(),
+    )
+    return Whereabouts(text, {at: ranks for at, ranks in lines.items() if at}, report)
 
 
-def _survey(outcomes: Outcomes, alive: Sequence[int]) -> tuple[str, set[int]]:
+def _survey(outcomes: Outcomes, alive: Sequence[int]) -> Evidence:
     for listing in [listing for listing in outcomes.listings() if listing.pid in alive][:_MAX_ASKED]:
         with contextlib.suppress(OSError):
             evidence = ask_status(listing, _SURVEY_SECONDS)
             if evidence.states:
-                return describe_status(evidence), {rank for rank, state in evidence.states.items() if not state.ending}
-    return "", set()
+                return evidence
+    return Evidence({})
 
 
 def _stack_of(pid: int, folder: Path) -> list[Frame]:
@@ -106,12 +124,16 @@ def _unescape(file: str) -> str:
 
 def _users_frame(stack: list[Frame]) -> Frame | None:
     marked = make_frames([(frame.file, frame.line, frame.function, module_from_path(frame.file)) for frame in stack])
-    return next((frame for frame, mark in zip(stack, marked) if mark.user), stack[0] if stack else None)
+    frame = next((frame for frame, mark in zip(stack, marked) if mark.user), stack[0] if stack else None)
+    return frame and replace(
+        frame,
+        short_file=frame.file.removeprefix(os.getcwd() + os.sep),
+        source=scrub(linecache.getline(frame.file, frame.line).strip())[:100],
+    )
 
 
-def _word_place(stack: list[Frame]) -> str:
-    if not (frame := _users_frame(stack)):
+def _word_place(frame: Frame | None) -> str:
+    if not frame:
         return ""
     function = "" if frame.function == "<module>" else f" in {frame.function}"
-    source = scrub(linecache.getline(frame.file, frame.line).strip())[:100]
-    return f", at {frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line}{function}   {source}".rstrip()
+    return f", at {frame.place}{function}   {frame.source}".rstrip()

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from rankcheck._launch import Result
 from rankcheck._ranks import name_ranks
+from rankcheck._secrets import scrub
 from rankcheck.cli.verdict import Exit, Verdict
 from rankcheck.model import Frame
 
@@ -73,11 +74,11 @@ def _place(frame: Frame, workspace: Path) -> str | None:
 
 
 def _for_xml(text: str) -> str:
-    return _NOT_IN_XML.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _NOT_IN_XML.sub(lambda match: match[0].encode("unicode_escape").decode(), scrub(text))
 
 
 def _data(text: str) -> str:
-    return text.rstrip().replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+    return scrub(text).rstrip().replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
 def _property(text: str) -> str:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from rankcheck._console import encodable, say
-from rankcheck.report import render, render_page
+from rankcheck.report import Report, render, render_page
 from rankcheck.traces import Saved, SavedJob, read_saved
 
 _MAX_LISTED = 5
@@ -37,7 +37,9 @@ def main(arguments: argparse.Namespace) -> int:
             if not saved.unused or any(path.is_dir() for path in arguments.paths):
                 say(f"found no report, trace or Flight Recorder dump in {', '.join(map(str, arguments.paths))}")
             return 1
-        report = _choose(saved, arguments.job).report()
+        job = _choose(saved, arguments.job)
+        report = job.report()
+        _say_what_else_happened(job, report)
         if page:
             page.write_text(render_page(report), "ascii")
             say(f"wrote {page}")
@@ -58,6 +60,12 @@ def _say_what_is_unused(saved: Saved) -> None:
         say(f"cannot use {path}: {reason}")
     if len(saved.unused) > _MAX_LISTED:
         say(f"cannot use {len(saved.unused) - _MAX_LISTED} more files")
+
+
+def _say_what_else_happened(job: SavedJob, shown: Report) -> None:
+    others = {report.headline: report for report in job.in_order() if report.headline != shown.headline}
+    for report in list(others.values())[-_MAX_LISTED:]:
+        say(f"also saved{report.time and ' at ' + report.time}: {report.headline}")
 
 
 def _choose(saved: Saved, start: str) -> SavedJob:

@@ -8,15 +8,16 @@ import os
 import shlex
 from pathlib import Path
 
-from rankcheck._console import say, write
+from rankcheck._console import printable, say, write
 from rankcheck._launch import OUT, LaunchError, Result, run_job, to_console
-from rankcheck.cli import ci_formats
+from rankcheck._ranks import name_ranks
+from rankcheck.cli import ci_formats, durations
 from rankcheck.cli.program import DEFAULT_RANKS, resolve
 from rankcheck.cli.verdict import Exit, Verdict, judge, word_counts
+from rankcheck.report import Report, save_report
 from rankcheck.settings import Settings
 
 _MAX_RANKS = 1024
-_UNITS = {"s": 1, "m": 60, "h": 3600}
 _USAGE = """\
 rankcheck run [options] SCRIPT [ARG ...]
        rankcheck run [options] -m MODULE [ARG ...]
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", "--ranks", metavar="N", help=f"how many ranks to start (default: {DEFAULT_RANKS})")
     add("-m", "--module", action="store_true", help="run a module, as python -m does")
     add("--timeout", metavar="SECONDS", help="say where each rank is after this long, and end the job; 90s, 10m, 1h")
+    add("--no-restart", action="store_true", help="end a launcher before it retries a fault of the program")
     add("--junit", metavar="FILE", help="write the verdict as JUnit XML")
     add("--port", help="the port at which the ranks meet (default: MASTER_PORT, or a free one)")
     add("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
@@ -55,7 +57,7 @@ def _run(arguments: argparse.Namespace) -> int:
     Settings.read({name: value for name, value in os.environ.items() if name != "RANKCHECK"}).complain()
 
     try:
-        result = run_job(command, ranks, port=port, timeout=timeout)
+        result = run_job(command, ranks, port=port, timeout=timeout, restart_bugs=not arguments.no_restart)
     except LaunchError:
         if arguments.junit and os.path.isfile(arguments.junit) and not os.path.islink(arguments.junit):
             os.unlink(arguments.junit)
@@ -81,7 +83,20 @@ def _summarise(verdict: Verdict, result: Result) -> None:
         write("".join(f"  {line}\n" for line in report.summary().splitlines()[1:]))
     if verdict.details:
         write(verdict.details + "\n")
+    if result.overdue and verdict.code == Exit.TIMEOUT:
+        _save_timeout(result.overdue.report, verdict.reason)
+    if result.restart_prevented:
+        say("the launcher was ended, since a restart would fail again")
     say(f"{word_counts(result.outcomes)} in {result.seconds:.1f} s; exit code {verdict.code:d}")
+
+
+def _save_timeout(report: Report, reason: str) -> None:
+    late = f", held up by {name_ranks(report.suspects)}" if report.suspects else ""
+    try:
+        saved = save_report(report.changed(headline=f"timeout: {reason}{late}"), Settings.read().directory)
+        write(f"Saved to {printable(saved.path)}\n")
+    except OSError as error:
+        say(f"the report could not be saved: {error}")
 
 
 def _number(option: str, text: str, most: int) -> int:
@@ -92,12 +107,9 @@ def _number(option: str, text: str, most: int) -> int:
 
 def _seconds(text: str) -> float:
     try:
-        seconds = float(text[:-1]) * _UNITS[text[-1]] if text[-1:] in _UNITS else float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise LaunchError(f"--timeout must be a time above zero, such as 90 or 10m, not {text!r}")
-    return seconds
+        return durations.seconds(text)
+    except ValueError as error:
+        raise LaunchError(f"--timeout {error}") from None
 
 
 def _port(given: str | None, ranks: int | None) -> int:

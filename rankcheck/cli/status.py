@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Sequence
 
 from rankcheck._console import printable, say
 from rankcheck._ranks import name_ranks
-from rankcheck.diagnosis import describe_status
+from rankcheck._secrets import scrub
+from rankcheck.cli import durations, status_json
+from rankcheck.diagnosis import Evidence, describe_status
 from rankcheck.helper import patience
 from rankcheck.wrapper import Listing, ask_status, listings
 
 _ANSWER_SECONDS = 3.0  # beyond the time that the survey itself may take
 _MAX_TRIES = 8
+_STUCK_SECONDS = 60.0
+_EXIT_STUCK = 3
 _NO_JOB = "no checked job of yours is running on this host. Start one with RANKCHECK=1, and use the same TMPDIR here"
 
 
@@ -20,6 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "job", nargs="?", default="", metavar="JOB", help="the start of a job's id; needed only if several are running"
     )
+    parser.add_argument("--json", action="store_true", help="print the status of every job that fits as JSON")
+    parser.add_argument(
+        "--fail-if-stuck",
+        metavar="TIME",
+        type=_seconds,
+        help=f"exit with {_EXIT_STUCK} if a rank has waited this long, or none on this host answers; 90s, 10m, 1h",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        return durations.seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -29,8 +48,8 @@ def main(arguments: argparse.Namespace) -> int:
         say(f"cannot look for jobs: {error}")
         return 1
     chosen = {job: ranks for job, ranks in jobs.items() if job.startswith(arguments.job)}
-    if len(chosen) == 1:
-        return _show(*chosen.values())
+    if arguments.json or len(chosen) == 1 or (chosen and arguments.fail_if_stuck):
+        return _show(chosen, arguments.json, arguments.fail_if_stuck)
     if chosen:
         print(f"{len(chosen)} jobs are running. Choose one with `rankcheck status JOB`:\n{_list(chosen)}")
         return 0
@@ -59,27 +78,41 @@ def _running_jobs() -> tuple[dict[str, list[Listing]], set[str]]:
 
 def _list(jobs: dict[str, list[Listing]]) -> str:
     return "\n".join(
-        printable(f"  {job}   {first.world_size} ranks   process {first.pid}   {first.command}")
+        printable(f"  {job}   {first.world_size} ranks   process {first.pid}   {scrub(first.command)}")
         for job, (first, *_) in jobs.items()
     )
 
 
-def _show(ranks: Sequence[Listing]) -> int:
+def _show(jobs: dict[str, list[Listing]], as_json: bool, fail_after: float | None) -> int:
+    answers: list[tuple[Listing, Evidence | None]] = []
+    for ranks in jobs.values():
+        try:
+            answers.append((ranks[0], _ask(ranks)))
+        except ConnectionError:
+            say(f"job {ranks[0].job} has ended")
+    if as_json:
+        described = [status_json.describe_job(*answer, fail_after or _STUCK_SECONDS) for answer in answers]
+        print(json.dumps({"format": status_json.FORMAT, "jobs": described}, indent=1))
+    else:
+        print("\n".join(scrub(describe_status(evidence)) for _, evidence in answers if evidence), end="")
+    if fail_after and any(status_json.state_of(evidence, fail_after) == status_json.STUCK for _, evidence in answers):
+        return _EXIT_STUCK
+    return 0 if any(evidence for _, evidence in answers) else 1
+
+
+def _ask(ranks: Sequence[Listing]) -> Evidence | None:
+    """Return None if the ranks are frozen, and raise ConnectionError if they have ended."""
     frozen = []
     for listing in ranks[:_MAX_TRIES]:
         try:
-            evidence = ask_status(listing, _ANSWER_SECONDS + patience(listing.world_size))
+            return ask_status(listing, _ANSWER_SECONDS + patience(listing.world_size))
         except TimeoutError:
             frozen.append(listing)
         except OSError:
             continue  # it ended just now
-        else:
-            print(describe_status(evidence), end="")
-            return 0
-    if frozen:
-        who = name_ranks((listing.rank for listing in frozen), "does", "do")
-        processes = ", ".join(str(listing.pid) for listing in frozen)
-        say(f"job {ranks[0].job}: {who} not answer: stopped, frozen or holding the GIL (process {processes})")
-    else:
-        say(f"job {ranks[0].job} has ended")
-    return 1
+    if not frozen:
+        raise ConnectionError
+    who = name_ranks((listing.rank for listing in frozen), "does", "do")
+    processes = ", ".join(str(listing.pid) for listing in frozen)
+    say(f"job {ranks[0].job}: {who} not answer: stopped, frozen or holding the GIL (process {processes})")
+    return None

@@ -44,6 +44,8 @@ def judge(result: Result, timeout: float) -> Verdict:
         statuses = [f" (it {word_exit(own_failures[r])})" for r in report.suspects[:1] if r in own_failures]
         reason = report.headline + ("" if report.departure == "raised" else "".join(statuses))
         return Verdict(Exit.FAILED, "program failed", reason, tuple(result.reports), where)
+    if (result.failures or result.restart_prevented) and (departures := result.outcomes.departures()):
+        return Verdict(Exit.FAILED, "program failed", departures[-1].headline, (departures[-1],))
     if result.overdue:
         return Verdict(Exit.TIMEOUT, "timeout", f"the job was still running after {timeout:g} s", details=where)
     for rank, status in result.failures.items():
@@ -59,7 +61,7 @@ def judge(result: Result, timeout: float) -> Verdict:
 def word_counts(outcomes: Outcomes) -> str:
     counts, ranks = outcomes.calls_by_group(), outcomes.ranks("checking")
     if ranks and not outcomes.ranks("left"):
-        return f"checked {counted(len(ranks), 'rank')}, of which none lived to give its count of calls"
+        return f"checked {counted(len(ranks), 'rank')}"  # a rank counts its calls only as it leaves
     calls, groups = counted(sum(counts.values()), "call"), counted(len(counts), "group")
     return f"checked {calls} on {groups}" + (f" across {counted(len(ranks), 'rank')}" if ranks else "")
 

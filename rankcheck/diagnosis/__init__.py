@@ -3,7 +3,7 @@
 from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.explain.activities import describe_calls, describe_endings, describe_latecomers, users_frames
 from rankcheck.diagnosis.explain.alignment import MAX_DIVERGENCES, derive_divergences, follows_routine
-from rankcheck.diagnosis.explain.blame import blame_endings, waiting_times
+from rankcheck.diagnosis.explain.blame import blame_endings, ranks_awaited, waiting_times
 from rankcheck.diagnosis.explain.reports import explain_finding
 from rankcheck.diagnosis.explain.status import describe_status, sort_ranks
 from rankcheck.diagnosis.find.examine import examine
@@ -20,6 +20,7 @@ __all__ = [
     "examine",
     "explain_finding",
     "follows_routine",
+    "ranks_awaited",
     "sort_ranks",
     "users_frames",
     "waiting_times",

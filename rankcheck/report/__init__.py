@@ -1,5 +1,6 @@
 """A Report is a value. Text, terminal, JSON and HTML are views of it."""
 
+from rankcheck.report.alerts import ON_REPORT_LOG
 from rankcheck.report.files import (
     first_on_host,
     output_folder,
@@ -7,19 +8,35 @@ from rankcheck.report.files import (
     publish_report,
     publish_warning,
     save_beside,
+    save_report,
     show_report,
     write_whole,
 )
 from rankcheck.report.html import render_page
 from rankcheck.report.model import Report
-from rankcheck.report.parts import HOST, PROGRAM, UNKNOWN, Activity, Cause, Cell, Process, Row, Waiting
+from rankcheck.report.parts import (
+    DEPARTURE,
+    HOST,
+    PROGRAM,
+    UNKNOWN,
+    WARNING,
+    Activity,
+    Cause,
+    Cell,
+    Process,
+    Row,
+    Waiting,
+)
 from rankcheck.report.terminal import render
 from rankcheck.report.text import Labelled, activity_rows, plain, tabulate
 
 __all__ = [
+    "DEPARTURE",
     "HOST",
+    "ON_REPORT_LOG",
     "PROGRAM",
     "UNKNOWN",
+    "WARNING",
     "Activity",
     "Cause",
     "Cell",
@@ -38,6 +55,7 @@ __all__ = [
     "render",
     "render_page",
     "save_beside",
+    "save_report",
     "show_report",
     "tabulate",
     "write_whole",

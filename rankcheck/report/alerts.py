@@ -10,7 +10,7 @@ from pathlib import Path
 from rankcheck._console import say
 from rankcheck.settings import Settings, is_ours
 
-LOG = "on-report.log"
+ON_REPORT_LOG = "on-report.log"
 # The shell only starts its arguments in the background. The command is then nobody's child: no launcher ends it with
 # the ranks, and no rank has to wait for it.
 _DETACH = ("/bin/sh", "-c", '"$@" &', "rankcheck")
@@ -27,7 +27,8 @@ def announce(path: Path, occasion: str) -> None:
         path.with_name(f".announced-{occasion}").touch(exist_ok=False)
         if not shutil.which(command[0]):
             raise OSError(f"{command[0]} is not a program that can be run")
-        with path.with_name(LOG).open("ab") as log:  # the job's own pipes would stay open as long as the command runs
+        # The job's own pipes would stay open for as long as the command runs.
+        with path.with_name(ON_REPORT_LOG).open("ab") as log:
             subprocess.run(
                 [*_DETACH, *command, str(path)],
                 env=environment,

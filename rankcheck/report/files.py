@@ -66,6 +66,15 @@ def publish_report(report: Report, directory: str, occasion: str) -> Report:
     return report
 
 
+def save_report(report: Report, directory: str) -> Report:
+    """Save the report of a job that a launcher of ours has ended. Return it with its path, or raise OSError."""
+    path = output_folder(directory, report.job) / "report.json"
+    report = stamped(report).changed(path=str(path))
+    _save(report, path)
+    announce(path, f"{report.job}-{report.id}")
+    return report
+
+
 def publish_warning(report: Report, directory: str) -> Report:
     """Print a warning and save it, since a scheduler may end the job before there is a fault to report."""
     report = save_beside(report, directory, f"warning-{report.job}-{report.id or os.urandom(4).hex()}")

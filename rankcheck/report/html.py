@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import html
 import math
 from collections.abc import Iterator
 
-from rankcheck._console import printable
-from rankcheck._ranks import name_ranks
+from rankcheck.report.html_calls import calls, escape, waits
 from rankcheck.report.model import Report
-from rankcheck.report.parts import Cell
 from rankcheck.report.text import layout, plain
 
 _MAX_NODES = 8
-_MAX_COLUMNS = 40
-_MAX_ROWS = 32
-_TINTS = 6
 _NODE_RADIUS = 38
-_MARKS = {"split": "parted here", "fault": "stopped here"}
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; margin: 2rem auto; padding: 0 1.5rem;
   max-width: 78rem }
@@ -28,12 +21,15 @@ pre { font: 13px/1.5 ui-monospace, monospace; background: #f5f6f8; padding: 1rem
 .label { color: #0b6580 } .value { font-weight: 700 } .place { color: #17692f } .source { color: #566072 }
 .scroll { overflow-x: auto } table { border-spacing: 3px; font-size: 12px }
 th { color: #566072; white-space: nowrap; padding: 0 .4rem } tbody th { text-align: right; font-size: 14px }
-td { padding: .35rem .5rem; border-radius: 4px; vertical-align: top; white-space: nowrap }
+td { padding: .35rem .5rem; border-radius: 4px; vertical-align: top; overflow-wrap: anywhere; max-width: 26rem }
 td b, td span, td em { display: block } td em { font-style: normal; font-weight: 700 }
 .t0 { background: #dfeafb } .t1 { background: #fdeccb } .t2 { background: #dcf2e1 }
 .t3 { background: #eee2f8 } .t4 { background: #d8f1f3 } .t5 { background: #ececec }
 td.split { outline: 3px dashed #a85400; outline-offset: -2px } td.split em { color: #a85400 }
 td.fault { outline: 3px solid #a31515; outline-offset: -2px } td.fault em { color: #a31515 }
+td.absent { outline: 3px dotted #a31515; outline-offset: -2px; color: #a31515 }
+details { margin-top: .5rem } summary { color: #566072; cursor: pointer } details td { white-space: nowrap }
+.waits td { max-width: none; font-size: 14px } .waits i { display: inline-block; height: .7rem; background: #5b82bd }
 svg { max-width: 100%; font-size: 13px } circle { fill: #fde3e3; stroke: #a31515; stroke-width: 2 }
 .edge { fill: none; stroke: #a31515; stroke-width: 2; marker-end: url(#tip) } marker path { fill: #a31515 }
 """
@@ -46,55 +42,23 @@ def render_page(report: Report) -> str:
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>rankcheck: {_text(report.headline)}</title><style>{_STYLE}</style></head><body>",
-        f"<h1{calm}>rankcheck: {_text(report.headline)}</h1>",
-        f"<pre>{_body(report)}</pre>",
+        f"<title>rankcheck: {escape(report.headline)}</title><style>{_STYLE}</style></head><body>",
+        f"<h1{calm}>rankcheck: {escape(report.headline)}</h1>",
+        *calls(report),
         *_cycle(report),
-        *_timeline(report),
+        *waits(report),
+        f"<h2>The report</h2><pre>{_body(report)}</pre>",
         "</body></html>\n",
     ]
     return "\n".join(parts).encode("ascii", "xmlcharrefreplace").decode()
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def _body(report: Report) -> str:
     lines = layout(report)
     if plain(lines) != report.text:  # saved by another release
-        return "\n".join(map(_text, report.text.splitlines()))
-    styled = ("".join(f'<span class="{role}">{_text(text)}</span>' for text, role in line) for line in lines[2:])
+        return "\n".join(map(escape, report.text.splitlines()))
+    styled = ("".join(f'<span class="{role}">{escape(text)}</span>' for text, role in line) for line in lines[2:])
     return "\n".join(styled)
-
-
-def _timeline(report: Report) -> Iterator[str]:
-    rows = report.timeline[:_MAX_ROWS]
-    numbers = sorted({cell.column for row in rows for cell in row.cells})[-_MAX_COLUMNS:]
-    if not numbers:
-        return
-    columns: list[int | None] = []  # None stands for calls that are left out
-    for number in numbers:
-        columns += [None, number] if columns and columns[-1] != number - 1 else [number]
-    paired = numbers[-1] > 0
-    hint = "Calls in one column were paired with each other." if paired else "Each rank's last calls, oldest first."
-    yield f'<h2>Calls</h2><p class="hint">{hint} Calls from one line have one colour.</p>'
-    heads = ("&hellip;" if n is None else f"call {n}" if paired else f"{-n} before" if n else "last" for n in columns)
-    yield '<div class="scroll"><table><thead><tr><td></td>'
-    yield "".join(f'<th scope="col">{head}</th>' for head in heads) + "</tr></thead><tbody>"
-    tints: dict[str, int] = {}
-    for row in rows:
-        cells = {cell.column: cell for cell in row.cells}
-        shown = "".join(_cell(cells[n], tints) if n in cells else "<td></td>" for n in columns)
-        yield f'<tr><th scope="row">{name_ranks(row.ranks)}</th>{shown}</tr>'
-    yield "</tbody></table></div>"
-
-
-def _cell(cell: Cell, tints: dict[str, int]) -> str:
-    tint = tints.setdefault(cell.place or cell.op, len(tints) % _TINTS)
-    mark, words = (f" {cell.mark}", f"<em>{_MARKS[cell.mark]}</em>") if cell.mark in _MARKS else ("", "")
-    places = "".join(f"<span>{_text(place)}</span>" for place in cell.place.replace(" < ", "\0from ").split("\0"))
-    return f'<td class="t{tint}{mark}"><b>{_text(cell.op)}</b>{places}{words}</td>'
 
 
 def _cycle(report: Report) -> Iterator[str]:
@@ -121,7 +85,7 @@ def _cycle(report: Report) -> Iterator[str]:
         else:
             anchor, x = "end" if x < -1 else "start", x + (_NODE_RADIUS + 10) * (-1 if x < -1 else 1)
         for index, line in enumerate(lines):
-            yield f'<text x="{x:.0f}" y="{y - 4 + 17 * index:.0f}" text-anchor="{anchor}">{_text(line[:60])}</text>'
+            yield f'<text x="{x:.0f}" y="{y - 4 + 17 * index:.0f}" text-anchor="{anchor}">{escape(line[:60])}</text>'
     yield "</svg>"
 
 

@@ -7,6 +7,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from rankcheck.fingerprint import Difference
 from rankcheck.model import Frame
 
+# The kinds of report that stop no job.
+WARNING = "warning"
+DEPARTURE = "departure"  # a rank has left, and nobody has needed it yet
+
 # Who is to blame, for a scheduler.
 PROGRAM = "program"  # a restart will fail again
 HOST = "host"  # consider excluding it

@@ -9,7 +9,7 @@ from rankcheck._console import counted
 from rankcheck._ranks import name_ranks
 from rankcheck.diagnosis import Evidence, describe_calls, describe_latecomers, explain_finding
 from rankcheck.model import FaultKind, Finding, Posted
-from rankcheck.report import Activity, Report
+from rankcheck.report import HOST, Activity, Report
 from rankcheck.traces.device_queues import Stop
 
 
@@ -36,6 +36,8 @@ def explain_hang(evidence: Evidence, finding: Finding, stops: Mapping[int, Stop]
     if stopped := {rank: stops[rank] for rank in suspects if rank in stops}:
         others = [activity for activity in report.activities if stopped.keys().isdisjoint(activity.ranks)]
         report = report.changed(activities=(*_describe_stops(evidence, stopped), *others), advice=())
+    if len(stopped) == len(suspects) and all(stop.call for stop in stopped.values()):
+        report = report.changed(blame=HOST)
     return report
 
 

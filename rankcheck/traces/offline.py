@@ -8,6 +8,7 @@ from dataclasses import replace
 from rankcheck._ranks import name_ranks
 from rankcheck.diagnosis import (
     Evidence,
+    blame_endings,
     derive_divergences,
     describe_calls,
     describe_endings,
@@ -15,8 +16,21 @@ from rankcheck.diagnosis import (
     examine,
     explain_finding,
 )
-from rankcheck.model import ASYNC, CREATE, OPEN, FaultKind, Finding, PeerInfo, Posted, RankState, Wait, WarningKind
-from rankcheck.report import Report
+from rankcheck.model import (
+    ASYNC,
+    CLOSED,
+    CREATE,
+    DISPUTED,
+    OPEN,
+    FaultKind,
+    Finding,
+    PeerInfo,
+    Posted,
+    RankState,
+    Wait,
+    WarningKind,
+)
+from rankcheck.report import DEPARTURE, Report
 from rankcheck.settings import Settings
 from rankcheck.traces.culprits import explain_hang
 from rankcheck.traces.device_queues import Stop
@@ -60,7 +74,21 @@ def _diagnose_traces(traces: Iterable[Trace]) -> Report:
         notes.append(f"Cut short or damaged, so the last calls may be lacking: the trace of {name_ranks(cut)}.")
     if inferred:
         notes.append(f"It is likely, not recorded, that {name_ranks(inferred, 'was', 'were')} waiting for that call.")
-    return _diagnose(Evidence(states, settings, peers, job=header.job, offline=True), "trace", notes)
+    evidence = Evidence(states, settings, peers, job=header.job, offline=True)
+    if any(state.ending and state.ending.ours for state in states.values()):
+        earlier = replace(evidence, states={rank: _before_the_verdict(state) for rank, state in states.items()})
+        evidence = earlier if any(finding.is_fault for finding in examine(earlier)) else evidence
+    return _diagnose(evidence, "trace", notes)
+
+
+def _before_the_verdict(state: RankState) -> RankState:
+    """Put a rank that our own error ended back into the calls that the error closed."""
+    closed = [call for call in state.history if call.status == CLOSED and not call.completed]
+    if not (state.ending and state.ending.ours and closed):
+        return state
+    calls = tuple(replace(call, status=DISPUTED if call.is_transfer and call.heard else OPEN) for call in closed)
+    groups = {number: replace(group, ending=None) for number, group in state.groups.items()}
+    return replace(state, ending=None, groups=groups, calls=calls, waits=(Wait((calls[-1].serial,)),))
 
 
 def _infer_wait(state: RankState) -> bool:
@@ -102,10 +130,14 @@ def _no_fault(evidence: Evidence, findings: Sequence[Finding]) -> Report:
             "The ranks agree on the call that had not ended. If the job hung there, look below the program: at the "
             "network or the device."
         )
-    return Report(
+    headline = "no fault found"
+    if len(evidence.states) == 1:
+        headline += ", but one rank's calls cannot be compared with others"
+    elif evidence.job and (unended := evidence.states.keys() - endings.keys()):
+        headline = f"the calls agree, but {name_ranks(unended)} left no ending: killed, or still running"
+    report = Report(
         NO_FAULT,
-        "no fault found"
-        + ("" if len(evidence.states) > 1 else ", but one rank's calls cannot be compared with others"),
+        headline,
         activities=(
             *describe_calls(evidence, waiting, True, "had not finished "),
             *describe_endings(evidence, endings),
@@ -114,3 +146,14 @@ def _no_fault(evidence: Evidence, findings: Sequence[Finding]) -> Report:
         notes=tuple(notes),
         job=evidence.job,
     )
+    raised = {rank: ending for rank, ending in endings.items() if ending.exception}
+    if causes := {rank: ending for rank, ending in raised.items() if not ending.from_backend} or raised:
+        first = describe_endings(evidence, causes)[0]
+        return report.changed(
+            kind=DEPARTURE,
+            headline=f"{name_ranks(first.ranks)} {first.action}",
+            suspects=tuple(sorted(causes)),
+            departure="raised",
+            blame=blame_endings(causes.values()),
+        )
+    return report

@@ -5,22 +5,27 @@ from __future__ import annotations
 import json
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankcheck._ranks import MAX_RANKS
-from rankcheck.report import Report
+from rankcheck.report import DEPARTURE, ON_REPORT_LOG, WARNING, Report
+from rankcheck.traces.dump_names import DumpSet, has_a_number, sort_dumps
 from rankcheck.traces.dumps import Dump, is_dump, read_dump
 from rankcheck.traces.format import MAGIC, Trace, read_trace
-from rankcheck.traces.offline import diagnose_dumps, diagnose_traces
+from rankcheck.traces.offline import NO_FAULT, diagnose_dumps, diagnose_traces
 from rankcheck.traces.plain_pickle import load_plain
 
 MAX_BYTES = 32 << 20
 MAX_TRACE_BYTES = 8 << 20
 _FOREIGN = "it is not a report, a trace or a Flight Recorder dump"
 _START_OF_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
-_RANK_IN_NAME = re.compile(r"(.*rank[-_]?)(\d+)\D.*|(.*?)(\d+)\D*", re.IGNORECASE | re.DOTALL)
+# zip, gzip, bzip2, xz, zstd, 7z and tar
+_START_OF_ARCHIVE = re.compile(
+    rb"PK\x03\x04|\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar", re.DOTALL
+)
+_MAX_DEPTH = 3  # of subfolders, as in HOST/out/traces-JOB
+_MAX_FILES = 20_000  # the folder may also hold a data set
 
 
 @dataclass
@@ -31,11 +36,29 @@ class SavedJob:
     at_fault: dict[int, Trace] = field(default_factory=dict)
     live: dict[int, Trace] = field(default_factory=dict)
     dumps: dict[int, Dump] = field(default_factory=dict)
+    problem: str = ""  # why the files cannot be used
 
     def report(self) -> Report:
-        """Return the latest saved report, or else a diagnosis. Raise ValueError if the files make no sense."""
-        if self.reports:
-            return max(self.reports, key=lambda saved: saved[0])[1]
+        """Return what best explains the job's end. Raise ValueError if the files make no sense."""
+        if self.problem:
+            raise ValueError(self.problem)
+        by_time = self.in_order()
+        if faults := [report for report in by_time if report.kind not in (DEPARTURE, WARNING)]:
+            return faults[-1]
+        if departures := [report for report in by_time if report.kind == DEPARTURE]:
+            return departures[0]  # the others may have followed it
+        if not (self.dumps or self.at_fault or self.live):
+            return by_time[-1]
+        found = self._diagnose()
+        # A warning about the call in which the traces end says more, since it has the late rank's stack.
+        same = [r for r in by_time if found.kind == NO_FAULT or (r.group, r.sequence) == (found.group, found.sequence)]
+        return same[-1] if same else found
+
+    def in_order(self) -> list[Report]:
+        """Return the saved reports, earliest first. A file's own time is lost when it is copied, so it comes second."""
+        return [report for _, report in sorted(self.reports, key=lambda saved: (saved[1].time, saved[0]))]
+
+    def _diagnose(self) -> Report:
         try:
             return diagnose_dumps(self.dumps) if self.dumps else diagnose_traces(self.at_fault, self.live)
         except (LookupError, ValueError, StopIteration) as error:
@@ -50,11 +73,21 @@ class Saved:
 
 def read_saved(paths: Iterable[Path]) -> Saved:
     saved = Saved()
-    for path in dict.fromkeys(_files(paths, saved)):
+    dumps: dict[Path, Dump] = {}
+    for path, direct in _files(paths, saved).items():
         try:
-            _add(saved, path, read_file(path))
+            content = read_file(path)
+            if not isinstance(content, Dump):
+                _add(saved, path, content)
+            elif has_a_number(path):
+                dumps[path] = content
+            else:
+                raise ValueError("it is a Flight Recorder dump, which needs its rank in its name, as in trace_rank_3")
         except (OSError, ValueError) as error:
-            saved.unused.append((path, _reason(error)))
+            if direct or str(error) != _FOREIGN:
+                saved.unused.append((path, _reason(error)))
+    for found in sort_dumps(dumps):
+        _add_dumps(saved, found)
     return saved
 
 
@@ -67,6 +100,8 @@ def read_file(path: Path) -> Report | Trace | Dump:
         start = file.read(4096)
         if not start.strip():
             raise ValueError("it is empty")
+        if _START_OF_ARCHIVE.match(start):
+            raise ValueError("it is an archive, or compressed. Unpack it first")
         if not (start.startswith((MAGIC[: len(start)], b"\x80")) or _START_OF_JSON.match(start)):
             raise ValueError(_FOREIGN)
         limit = MAX_TRACE_BYTES if start.startswith(MAGIC) else MAX_BYTES
@@ -97,49 +132,43 @@ def _reason(error: Exception) -> str:
     return reason[:200] if isinstance(error, OSError) or reason.startswith("it") else f"it is damaged: {reason[:200]}"
 
 
-def _files(paths: Iterable[Path], saved: Saved) -> Iterator[Path]:
-    for path in paths:
+def _files(paths: Iterable[Path], saved: Saved) -> dict[Path, bool]:
+    """List the files, each with whether the user pointed at it or only at a folder further up."""
+    files: dict[Path, bool] = {}
+    queue = [(path, 0) for path in paths]
+    for path, depth in queue:
         try:
             if not path.is_dir():
-                yield path
-                continue
-            for child in sorted(path.iterdir()):
-                if child.is_dir():
-                    yield from sorted(child.glob("[!.]*")) if child.name.startswith("traces-") else ()
-                elif not child.name.startswith("."):  # those are still being written
-                    yield child
+                files.setdefault(path, depth <= 1 or path.parent.name.startswith("traces-"))
+            elif depth > 0 and len(queue) > _MAX_FILES and not path.name.startswith("traces-"):
+                saved.unused.append((path, f"it was not searched, as there are over {_MAX_FILES:,} files already"))
+            elif depth <= _MAX_DEPTH:
+                # Hidden files are still being written.
+                queue += ((child, depth + 1) for child in sorted(path.iterdir()) if not child.name.startswith("."))
         except OSError as error:
             saved.unused.append((path, _reason(error)))
+    return {path: direct for path, direct in files.items() if path.name != ON_REPORT_LOG}
 
 
-def _add(saved: Saved, path: Path, content: Report | Trace | Dump) -> None:
+def _add(saved: Saved, path: Path, content: Report | Trace) -> None:
     modified = path.stat().st_mtime
     if isinstance(content, Report):
         job = _job(saved, content.job or path.name)
         job.reports.append((modified, content))
-    elif isinstance(content, Trace):
+    else:
         job, rank = _job(saved, content.header.job), content.header.rank
         traces = job.live if content.replayed or ".live" in path.name else job.at_fault
         if rank not in traces or traces[rank].state.serial < content.state.serial:
             traces[rank] = content
-    else:
-        prefix, rank = _name_and_rank(path)
-        job = _job(saved, f"{prefix}*")
-        job.dumps[rank] = max(filter(None, [job.dumps.get(rank), content]), key=_worth)
     job.modified = max(job.modified, modified)
+
+
+def _add_dumps(saved: Saved, found: DumpSet) -> None:
+    name = f"{found.paths[0].parent}/{found.name}" if found.name in saved.jobs else found.name
+    dumps = {rank: dump for rank, (_, dump) in found.by_rank.items()}
+    modified = max(path.stat().st_mtime for path in found.paths)
+    saved.jobs[name] = SavedJob(name, modified, dumps=dumps, problem=found.problem)
 
 
 def _job(saved: Saved, name: str) -> SavedJob:
     return saved.jobs.setdefault(name, SavedJob(name))
-
-
-def _name_and_rank(path: Path) -> tuple[str, int]:
-    match = _RANK_IN_NAME.fullmatch(path.name)
-    if not match or (rank := int(match[2] or match[4])) >= MAX_RANKS:
-        raise ValueError("it is a Flight Recorder dump, which needs its rank in its name, as in trace_rank_3")
-    return match[1] or match[3], rank
-
-
-def _worth(dump: Dump) -> tuple[float, bool]:
-    """Of two dumps from one rank take the later, or else the one with stacks."""
-    return dump.entries[-1].created if dump.entries else 0.0, any(entry.frames for entry in dump.entries)

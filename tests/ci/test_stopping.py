@@ -1,5 +1,7 @@
 """`rankcheck run`: timeouts, signals, and leaving no process behind."""
 
+import json
+import re
 import signal
 import sys
 
@@ -40,6 +42,7 @@ def time_out(command, monkeypatch, capfd):
     for name in ("MASTER_PORT", "GITHUB_WORKSPACE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("RANKCHECK_DIR", str(command.folder / "out"))
     return time_out
 
 
@@ -58,6 +61,10 @@ def test_a_timeout_says_where_each_rank_was(command, time_out):
     for words in ("time.sleep", "all_reduce"):
         assert f"train.py:{command.line_of(words)} " in err
         assert f"::error file=train.py,line={command.line_of(words)}," in out
+    assert re.search(r"rankcheck: checked 2 ranks in [\d.]+ s; exit code 5\n$", err)
+    report = json.loads((command.folder / "out/report.json").read_text())
+    assert (report["kind"], report["suspects"], report["blame"]) == ("timeout", [1], "unknown")
+    assert "time.sleep(300)" in report["text"] and report["path"] in err
 
 
 def test_a_timeout_finds_ranks_that_have_not_joined(command, time_out):
@@ -73,7 +80,7 @@ def test_a_timeout_finds_ranks_that_have_not_joined(command, time_out):
     assert code == 5
     assert f"rank 0: in init_process_group, at train.py:{command.line_of('init_process_group')} " in err
     assert f"rank 1: not yet at init_process_group, at train.py:{command.line_of('time.sleep')} " in err
-    assert "rank 2: " in err
+    assert "rank 2: " in err and "not yet at init_process_group" in (command.folder / "out/report.json").read_text()
 
 
 def test_the_timeout_ends_a_command_that_is_not_python(command):

@@ -13,7 +13,7 @@ import pytest
 from rankcheck import Report
 from rankcheck.model.frames import Frame
 from rankcheck.report.html import render_page
-from rankcheck.report.parts import Activity, Cell, Row
+from rankcheck.report.parts import Activity, Cell, Row, Waiting
 from tests.reports.conftest import FORMAT_1
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -37,6 +37,18 @@ def ring(size, text="recv"):
     return Report("deadlock", text, cycle=tuple(range(size)), activities=activities, timeline=timeline, notes=(text,))
 
 
+PLACE = "src/models/mixture_of_experts/router.py:141 < src/training/loops/pretraining_loop.py:88"
+CALLS = tuple(Cell(number, "reduce_scatter", PLACE, "fault" * (number == 8)) for number in range(1, 9))
+LONG = Report(
+    "missing",
+    "ranks 1-2 left",
+    suspects=(1, 2),
+    activities=(Activity((1,), "raised KeyError"), Activity((2,), "was killed or crashed")),
+    timeline=(Row((0,), CALLS), Row((1,), CALLS[:-1])),
+    waits=(Waiting((0,), 4.0), Waiting((3,), 1.0)),
+)
+
+
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
     if not BROWSER:
@@ -44,6 +56,7 @@ def pages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     reports = {
         "split": Report.from_json((FORMAT_1 / "report.json").read_bytes()).changed(),
+        "long": LONG,
         "hostile": ring(2, HOSTILE),
         "hostile text": replace(ring(2), text=HOSTILE),
         **{size: ring(size) for size in (1, 2, 3, 4, 500)},
@@ -60,13 +73,24 @@ def find(page, tag, css_class=None):
 
 
 def test_ranks_are_rows_and_the_split_is_marked_in_its_column(pages):
-    heads = {e["text"]: e["box"] for e in find(pages["split"], "th")}
+    heads = {e["text"]: e["box"] for e in reversed(find(pages["split"], "th"))}
     for mark, column, outline in (("split", "call 3", "dashed"), ("fault", "call 7", "solid")):
         cells = find(pages["split"], "td", mark)
         assert [(c["box"]["x"], c["box"]["y"], c["outline"]) for c in cells] == [
             (heads[column]["x"], heads[row]["y"], outline) for row in ("rank 0", "rank 1")
         ]
     assert "train.py:6" in find(pages["split"], "td", "split")[0]["text"]
+
+
+def test_the_page_opens_on_the_fault_and_says_what_became_of_the_absent(pages):
+    page = pages["long"]
+    absent = find(page, "td", "absent")
+    assert [cell["text"] for cell in absent] == ["was killed or crashed", "raised KeyError"]
+    for cell in (*absent, *find(page, "td", "fault")):
+        assert cell["box"]["right"] < 1300 and cell["box"]["bottom"] < 600
+    assert find(page, "summary")[0]["text"] == "6 more calls"
+    longest, other = (bar["box"]["width"] for bar in find(page, "i"))
+    assert longest == 4 * other > 0
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 500])

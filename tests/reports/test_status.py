@@ -1,4 +1,5 @@
 # ruff: noqa: F821
+import json
 import os
 import re
 import signal
@@ -40,6 +41,11 @@ def test_shows_progress_and_who_waits_for_whom_and_leaves_the_job_alone(start, c
         r"ranks 0-1 for [\w ]+ s in all_reduce \(default group, call 2\), waiting for rank 2", result.words
     )
     assert "rank 2 running at train.py:" in result.words
+    assert cli("status", "--fail-if-stuck", "1h").code == 0
+    stuck = cli("status", "--json", "--fail-if-stuck", "0.001")
+    (described,) = json.loads(stuck.out)["jobs"]
+    assert (stuck.code, described["state"], described["held_up_by"]) == (3, "stuck", [2])
+    assert described["ranks"] == {"waiting": [0, 1], "running": [2], "not_answering": [], "ended": []}
     (tmp_path / "go").touch()
     job.wait().assert_clean()
     assert list(listings()) == []
@@ -55,7 +61,7 @@ def test_asks_another_rank_when_the_first_is_frozen(start, cli, monkeypatch):
         os.kill(job.pids[rank], signal.SIGSTOP)
     result = cli("status")
     assert result.code == 1 and "ranks 0-2 do not answer" in result.err
-    assert len(list(listings())) == 3
+    assert len(list(listings())) == 3 and cli("status", "--fail-if-stuck", "1h").code == 3
 
 
 def test_names_a_dead_rank_and_clears_away_a_killed_job(start, cli):

@@ -170,3 +170,9 @@ def test_a_later_job_keeps_the_earlier_report_and_traces(run, cli, tmp_path):
     assert "disagree on op" in cli("report", mixed).out
     assert "disagree on shape" in cli("report", mixed, "--job", first["job"]).out
     assert "no job's id starts with 'nonesuch'" in cli("report", mixed, "--job", "nonesuch").err
+
+
+def test_live_traces_of_ranks_that_all_raised_give_the_fault(run, cli, tmp_path):
+    run(shapes_differ, env=TRACED)
+    report = json.loads(cli("report", *tmp_path.glob("out/traces-*/*.live.trace"), "--json").out)
+    assert (report["kind"], report["fields"], report["blame"]) == ("mismatch", ["shape"], "program")

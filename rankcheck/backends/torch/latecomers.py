@@ -20,61 +20,103 @@ from rankcheck.capture import stack_of
 from rankcheck.diagnosis import users_frames
 from rankcheck.errors import DesyncTimeoutError, also
 from rankcheck.helper import WORLD, Rendezvous
-from rankcheck.report import Activity, Report, publish_report, show_report
+from rankcheck.report import WARNING, Activity, Report, publish_report, publish_warning
 from rankcheck.settings import Settings
 from rankcheck.wrapper import note_fault
 
 _USUAL_SKEW_SECONDS = 5.0  # a client that comes before its store backs off for seconds
+_LATE_ADVICE = (
+    "Check that those processes were started, with this MASTER_ADDR, MASTER_PORT and WORLD_SIZE, and look in their "
+    "logs. A rank that runs without rankcheck is counted among them."
+)
+_NETWORK_ADVICE = "Check that the hosts can reach each other on the interface that the backend uses."
+_RESTART_ADVICE = (
+    "This is a restarted attempt, and torchrun's store still holds the addresses of the last one, which the backend "
+    "may have read. Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for torchrun, so that each attempt gets a new store."
+)
 _Result = TypeVar("_Result")
+
+
+class _Arrivals:
+    """Who has come to a rendezvous, as the store tells it."""
+
+    def __init__(self, rendezvous: Rendezvous, settings: Settings, frame: FrameType) -> None:
+        self.frame: FrameType | None = frame
+        self.began = time.monotonic()
+        self._rendezvous = rendezvous
+        self._settings = settings
+
+    def late(self, client: Any, kind: str) -> Report | None:
+        absent = self._rendezvous.absent(client)
+        if absent[:1] == [0] and client.check([f"{self._rendezvous.name}/hosting"]):
+            del absent[0]
+        if not absent:
+            return None
+        what = f"{name_ranks(absent, 'has', 'have')} not reached init_process_group"
+        return self._report(client, kind, what, tuple(absent), _LATE_ADVICE)
+
+    def unconnected(self, client: Any) -> Report:
+        what = "every rank has reached init_process_group, but the backend has not connected them"
+        return self._report(client, WARNING, what, (), _RESTART_ADVICE if _reuses_a_store() else _NETWORK_ADVICE)
+
+    def warn_until(self, done: threading.Event, store: Any, patience: float) -> None:
+        """Warn of late ranks, and then of a backend that does not connect them. One rank speaks for all."""
+        if done.wait(patience):
+            return
+        with contextlib.suppress(RuntimeError):
+            client = store.clone()  # the main thread is blocking the original
+            if not self.is_first(client, "watching"):
+                return
+            if report := self.late(client, WARNING):
+                publish_warning(report, self._settings.directory)
+                while not done.wait(patience) and self._rendezvous.absent(client):
+                    pass
+            # The last rank may only just have come.
+            if not done.wait(_USUAL_SKEW_SECONDS) and self.is_first(client, "unconnected"):
+                publish_warning(self.unconnected(client), self._settings.directory)
+
+    def is_first(self, client: Any, topic: str) -> bool:
+        return bool(client.add(f"{self._rendezvous.name}/{topic}", 1) == 1)
+
+    def _report(self, client: Any, kind: str, what: str, absent: tuple[int, ...], advice: str) -> Report:
+        present = tuple(sorted(set(self._rendezvous.members).difference(absent)))
+        frames = users_frames(stack_of(self.frame))
+        job = client.compare_set(f"{self._rendezvous.name}/job", "", os.urandom(4).hex()).decode()
+        return Report(
+            kind,
+            f"{kind}: {what} after {time.monotonic() - self.began:.0f} s",
+            suspects=absent,
+            activities=(Activity(present, "init_process_group", frames=frames, waits_for=absent),),
+            advice=(advice,),
+            job=job,
+            id=job if absent else "unconnected",
+        )
+
+
+def _reuses_a_store() -> bool:
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return restarted and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def watch(
     rendezvous: Rendezvous, store: Any, settings: Settings, timeout: float, step: Callable[[], _Result]
 ) -> _Result:
     """Run a step that waits for every rank. Warn if it is slow, and give its timeout a report."""
-    began = time.monotonic()
-    frame: FrameType | None = sys._getframe()
-
-    def describe(client: Any, kind: str) -> Report | None:
-        absent = rendezvous.absent(client)
-        if absent[:1] == [0] and client.check([f"{rendezvous.name}/hosting"]):
-            del absent[0]
-        if not absent:
-            return None
-        present = tuple(sorted(set(rendezvous.members).difference(absent)))
-        waiting = Activity(present, "init_process_group", frames=users_frames(stack_of(frame)), waits_for=tuple(absent))
-        return Report(
-            kind,
-            f"{kind}: {name_ranks(absent, 'has', 'have')} not reached init_process_group after "
-            f"{time.monotonic() - began:.0f} s",
-            suspects=tuple(absent),
-            activities=(waiting,),
-            advice=(
-                "Check that those processes were started, with this MASTER_ADDR, MASTER_PORT and WORLD_SIZE, and "
-                "look in their logs. A rank that runs without rankcheck is counted among them.",
-            ),
-            job=(job := client.compare_set(f"{rendezvous.name}/job", "", os.urandom(4).hex()).decode()),
-            id=job,
-        )
-
-    def warn() -> None:
-        with contextlib.suppress(RuntimeError):
-            client = store.clone()  # the main thread is blocking the original
-            if client.add(f"{rendezvous.name}/warned", 1) == 1 and (report := describe(client, "warning")):
-                show_report(report)
-
-    patience = max(settings.warn_after, min(_USUAL_SKEW_SECONDS, timeout / 2))
-    timer = threading.Timer(min(patience, threading.TIMEOUT_MAX), warn)
-    timer.name, timer.daemon = OWN_THREAD, True
+    arrivals, done = _Arrivals(rendezvous, settings, sys._getframe()), threading.Event()
+    patience = min(max(settings.warn_after, min(_USUAL_SKEW_SECONDS, timeout / 2)), threading.TIMEOUT_MAX)
+    watcher = threading.Thread(target=arrivals.warn_until, args=(done, store, patience), name=OWN_THREAD, daemon=True)
     if settings.warn_after < math.inf:
-        timer.start()
+        watcher.start()
     try:
         return step()
     except RuntimeError as error:
         report = None
-        if time.monotonic() - began > 0.9 * timeout:
-            with contextlib.suppress(RuntimeError):
-                report = describe(store, "timeout")
+        with contextlib.suppress(RuntimeError):
+            if time.monotonic() - arrivals.began > 0.9 * timeout:
+                report = arrivals.late(store, "timeout")
+            stale = report is None and _reuses_a_store() and "connectFullMesh" in str(error)
+            if stale and arrivals.is_first(store, "unconnected"):
+                publish_warning(arrivals.unconnected(store), settings.directory)
         if report is None:
             raise
         report = publish_report(report, settings.directory, report.id)
@@ -85,10 +127,10 @@ def watch(
         ours.report = report
         raise ours from error
     finally:
-        timer.cancel()
-        if timer.ident:
-            timer.join(5.0)
-        frame = None  # the cycle would keep the group alive after it is destroyed
+        done.set()
+        if watcher.ident:
+            watcher.join(5.0)
+        arrivals.frame = None  # the cycle would keep the group alive after it is destroyed
 
 
 def host_store(settings: Settings, arguments: dict[str, Any], make: Callable[[], _Result]) -> _Result:

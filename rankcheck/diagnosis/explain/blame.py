@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rankcheck._ranks import fold
 from rankcheck.diagnosis.evidence import Evidence
-from rankcheck.model import Ending, FaultKind, Finding, WarningKind
+from rankcheck.model import Ending, FaultKind, Finding, Posted, WarningKind
 from rankcheck.report import HOST, PROGRAM, UNKNOWN, Waiting
 
 # A restart costs less than a job that is wrongly given up, so RuntimeError, OSError and their like are not here.
@@ -46,11 +46,19 @@ def _blame_ending(ending: Ending) -> str:
     return PROGRAM if ending.how == "destroyed" else UNKNOWN
 
 
+def ranks_awaited(evidence: Evidence) -> tuple[int, ...]:
+    """Return the ranks that others wait for, and that wait for nobody themselves."""
+    waits = [*(Posted(rank, calls[0]) for rank, _, calls in evidence.waits), *evidence.queued_on_devices()]
+    absent = {posted.turn: evidence.absent(posted) for posted in waits}
+    waiting = {posted.rank for posted in waits if absent[posted.turn]}
+    return tuple(sorted(set().union(*absent.values()) - waiting))
+
+
 def waiting_times(evidence: Evidence) -> tuple[Waiting, ...]:
     """Return how long the ranks have been in their waits, the longest first."""
     ages: dict[int, float] = {}
     for rank, wait, _ in evidence.waits:
         ages[rank] = max(wait.age, ages.get(rank, 0.0))
     alike = fold(ages, lambda rank: float(f"{ages[rank]:.2g}"))
-    waits = (Waiting(tuple(ranks), round(max(map(ages.__getitem__, ranks)), 2)) for ranks in alike.values())
+    waits = (Waiting(tuple(ranks), round(max(map(ages.__getitem__, ranks)), 3)) for ranks in alike.values())
     return tuple(sorted((wait for wait in waits if wait.seconds), key=lambda wait: -wait.seconds))[:_MAX_WAITS]
