@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_OUT ?= build/gpu
+GPU_JOBS ?= 6
 export OMP_NUM_THREADS := 1
 # Otherwise each of the tests' thousand processes compiles rankcheck anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,8 +18,14 @@ test: $(VENV)/.installed
 test-all: $(VENV)/.stacks  ## Adds real training stacks, PyTorch's own tests, networks and killed ranks.
 	$(BIN)/pytest -q -m "not gpu"
 
-test-gpu: $(VENV)/.installed  ## Needs a CUDA build of torch in $(VENV).
-	$(BIN)/pytest -q -m gpu
+test-gpu: SHELL := bash
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export PYTHONUNBUFFERED := 1
+test-gpu:  ## All ranks on one card, with the torch that $(PYTHON) has. It installs nothing, and ends within 8 minutes.
+	$(PYTHON) -c "import hypothesis, xdist, rankcheck.backends.torch, tests.gpu.fixtures as f; exit(f.why_no_gpu() or 0)"
+	mkdir -p "$(GPU_OUT)"
+	set -o pipefail; timeout -s INT -k 15 435 $(PYTHON) -m pytest tests/gpu -m gpu -v -rA --tb=short -n $(GPU_JOBS) \
+		--basetemp="$(GPU_OUT)/jobs" 2>&1 | tee "$(GPU_OUT)/log"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,18 +1,22 @@
 """Run `program(rank, device)` as a job on the model of NCCL, or on a GPU."""
 
+import contextlib
 import functools
 import os
+import sys
 
 import pytest
 
-from tests.jobs import ROOT, write_program
+from tests.jobs import ROOT, Job, write_program
 from tests.nccl_model import build
 
 # With this variable set, the GPU's tests run on CPU tensors. That tests the programs and these fixtures, not NCCL.
 REHEARSAL = bool(os.environ.get("REHEARSE_ON_GLOO"))
+_MODEL = "sim:0"
+_NEWER_NAMES = ("nccl2", "nccl-lazy", "nccl-legacy")
 _MAIN = """
 if __name__ == "__main__":
-    sys.path.append({root!r})
+    sys.path.insert(1, {root!r})
     from tests.gpu.kit import compute, connect, large, set_up, small
     {name}(*set_up({backend!r}, {eager}, {timeout}))
     if dist.is_initialized():
@@ -28,19 +32,23 @@ _ON_ONE_CARD = {
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_MAX_CTAS": "2",
     "NCCL_DEBUG": "WARN",
+    "NCCL_RAS_ENABLE": "0",  # or all jobs listen on one port
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+    "TORCH_FR_DUMP_TEMP_FILE": "dump-",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",  # by default the watchdog waits a minute before it aborts
 }
 
 
 class Launcher:
-    """Call it to run a job to its end, or use `start`.
+    """Call it to run a job to its end, or use `start`. Each job has a folder of its own.
 
     A program can use the names in `tests.jobs.PREAMBLE`, and `small`, `large`, `compute` and `connect` of kit.py.
     `eager` passes `device_id=`. With `backend=None` the program makes its own default group. `mode="0"` is unchecked.
     """
 
-    def __init__(self, start, folder, device):
-        self._start, self._folder, self.device = start, folder, device
-        self.time_to_connect = 5 if device == "cuda:0" else 1  # seconds, for all of a small program's communicators
+    def __init__(self, folder, device):
+        self.folder, self.device, self.jobs = folder, device, []
+        self.time_to_connect = 1 if device == _MODEL else 6  # seconds, for all of a small program's communicators
 
     def __call__(self, *args, **options):
         return self.start(*args, **options).wait()
@@ -51,41 +59,60 @@ class Launcher:
             if not on_gloo:
                 pytest.skip("Gloo has nothing like this")
             backend, eager = "gloo", False
-        elif self.device == "cuda:0":
-            if reason := _why_not_on_gpu(backend):
-                pytest.skip(reason)
+        elif self.device != _MODEL:
+            if backend in _NEWER_NAMES and not _has_newer_names():
+                pytest.skip(f"this torch has no backend {backend}")
             env = _ON_ONE_CARD | env
-        for mark in self._folder.glob("began-*"):
-            mark.unlink()
-        script = write_program(self._folder, program, init=False)
+        (folder := self.folder / f"job-{len(self.jobs)}").mkdir()
+        script = write_program(folder, program, init=False)
         backend = backend and backend.format(device=self.device.partition(":")[0])
         main = _MAIN.format(root=str(ROOT), name=program.__name__, backend=backend, eager=eager, timeout=timeout)
         script.write_text(script.read_text().rpartition("\nif __name__")[0] + main)
-        return self._start(script, ranks, env=env, env_of=lambda rank: {"NCCL_HOSTID": f"rank{rank}", "LOCAL_RANK": 0})
+        # A fork cannot use CUDA if its parent so much as counted the GPUs, which importing parts of torch may do.
+        self.jobs.append(Job(folder, script, ranks, env, _own_variables, fresh=self.device != _MODEL))
+        return self.jobs[-1]
+
+    def close(self):
+        for job in self.jobs:
+            job.kill()
+            print(f"{job.folder}, exit codes {job.codes}:\n{job.output}")
 
 
-@functools.cache
-def _why_not_on_gpu(backend):
-    import torch
+def _own_variables(rank):
+    return {"NCCL_HOSTID": f"rank{rank}", "LOCAL_RANK": 0}
 
-    if not (torch.cuda.is_available() and torch.distributed.is_nccl_available()):
-        return "needs a GPU and a build of torch with CUDA and NCCL"
-    if backend in ("nccl2", "nccl-lazy", "nccl-legacy") and not hasattr(torch.distributed, "ProcessGroupNCCL2"):
-        return f"torch {torch.__version__} has no backend {backend}"
-    return ""
+
+def _has_newer_names():
+    import torch.distributed
+
+    return hasattr(torch.distributed, "ProcessGroupNCCL2")
 
 
 @pytest.fixture
-def on_model(start, tmp_path):
+def on_model(tmp_path):
     if reason := build.why_not():
         pytest.skip(reason)
     build.shim_path()
-    return Launcher(start, tmp_path, "sim:0")
+    with contextlib.closing(Launcher(tmp_path, _MODEL)) as launcher:
+        yield launcher
 
 
 @pytest.fixture(params=["model", pytest.param("gpu", marks=pytest.mark.gpu)])
-def on_devices(request, start, tmp_path):
+def on_devices(request, tmp_path):
     """The test runs on the model under `make test`, and on a GPU under `make test-gpu`."""
     if request.param == "model":
-        return request.getfixturevalue("on_model")
-    return Launcher(start, tmp_path, "cpu" if REHEARSAL else "cuda:0")
+        yield request.getfixturevalue("on_model")
+        return
+    if reason := why_no_gpu():
+        pytest.fail(reason, pytrace=False)
+    with contextlib.closing(Launcher(tmp_path, "cpu" if REHEARSAL else "cuda:0")) as launcher:
+        yield launcher
+
+
+@functools.cache
+def why_no_gpu():
+    import torch
+
+    if REHEARSAL or (torch.cuda.is_available() and torch.distributed.is_nccl_available()):
+        return ""
+    return f"torch {torch.__version__} in {sys.executable} sees no GPU, or was built without NCCL"

@@ -1,6 +1,5 @@
 """What a rank of a test's program runs on: a GPU, the model of NCCL, or the CPU with Gloo."""
 
-import functools
 import os
 import time
 from datetime import timedelta
@@ -8,6 +7,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from rankcheck._autoload import on_import_torch
+
+_CYCLES_PER_SECOND = 2e9  # of a GPU at work, within about a third
 
 
 def _device():
@@ -23,11 +26,20 @@ def set_up(backend, eager, timeout):
     device = _device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        _cycles_per_second()
+        _warm_up()
+    on_import_torch()  # torch does not call it where rankcheck is only on the path, and not installed
     if backend:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout), device_id=device if eager else None)
     Path(f"began-{os.environ['RANK']}").touch()
     return int(os.environ["RANK"]), device
+
+
+def _warm_up():
+    """CUDA may wait for the device when it first loads a kernel or allocates, so that is done before any call."""
+    compute(0)
+    spare = [large().fill_(0) for _ in range(3)]
+    (small() * 2 + 1).mul_(2).sum().item()
+    del spare
 
 
 def small(size=4):
@@ -39,17 +51,12 @@ def large():
     return torch.empty(1 << 24 if _device().type == "cuda" else 1 << 19, device=_device())
 
 
-@functools.cache
-def _cycles_per_second():
-    return torch.cuda.get_device_properties(_device()).clock_rate * 1000
-
-
 def compute(seconds):
     """Queue a kernel that takes about this long."""
     if _device().type == "sim":
         torch.sim.compute(seconds)
     elif _device().type == "cuda":
-        torch.cuda._sleep(int(seconds * _cycles_per_second()))
+        torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
     else:
         time.sleep(seconds)
 

@@ -79,11 +79,11 @@ def test_the_timeout_is_reported_before_the_watchdog_ends_the_job(on_devices):
     def program(rank, device):
         dist.barrier()
         if rank == 1:
-            time.sleep(12)
-            raise SystemExit
+            time.sleep(60)
         tensor = torch.ones(1, device=device)
         dist.all_reduce(tensor, async_op=True).wait()  # <-
         tensor.item()
 
-    job = on_devices(program, timeout=6)
-    assert "rankcheck: timeout" in job.output and job.codes[0], job.output
+    job = on_devices.start(program, timeout=3 + 2 * on_devices.time_to_connect)
+    job.until(lambda: job.code(0) is not None)
+    assert "rankcheck: timeout" in job.output and job.code(0), job.output

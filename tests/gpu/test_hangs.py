@@ -14,4 +14,5 @@ def test_unchecked_it_hangs(on_devices, name):
     job = on_devices.start(program, mode="0", on_gloo=False, **options)
     job.until(lambda: len(list(job.folder.glob("began-*"))) == len(job.pids))
     time.sleep(on_devices.time_to_connect + 1)
-    assert job.code(1) is None or (kind == "missing" and job.code(1) != 0), job.output
+    noticed_departure = kind == "missing" and job.code(1) and "NCCL" in job.output  # over sockets, it may
+    assert job.code(1) is None or noticed_departure, job.output

@@ -19,8 +19,8 @@ def run_unchecked(on_devices, program, **options):
 def test_the_host_runs_ahead_and_events_tell_how_far_the_device_is(on_devices):
     def program(rank, device):
         tensor, before, after = small(), torch.Event(device), torch.Event(device)
-        dist.all_reduce(tensor.mul_(1))
-        tensor.sum().item()  # CUDA may wait for the device when it first loads a kernel
+        dist.all_reduce(tensor)
+        tensor.sum().item()
         compute(2.5 * rank)
         before.record()
         work = dist.all_reduce(tensor, async_op=True)
@@ -93,7 +93,7 @@ def test_whether_a_collective_overtakes_a_transfer(on_devices, backend, eager, o
 
 def test_blocking_wait_blocks_the_host_and_raises(on_devices):
     def program(rank, device):
-        group = dist.new_group(timeout=timedelta(seconds=2))
+        group = dist.new_group(timeout=timedelta(seconds=10 if device.type == "cuda" else 2))
         dist.barrier(group)
         if rank == 0:
             with pytest.raises(dist.DistBackendError, match="timeout"):
@@ -106,13 +106,13 @@ def test_blocking_wait_blocks_the_host_and_raises(on_devices):
 
 def test_the_watchdog_aborts_the_process(on_devices):
     def program(rank, device):
-        tensor, group = small(), dist.new_group(timeout=timedelta(seconds=2))
+        tensor, group = small(), dist.new_group(timeout=timedelta(seconds=10 if device.type == "cuda" else 2))
         dist.barrier(group)
         if rank == 0:
             dist.all_reduce(tensor, group=group)
             tensor.sum().item()
         time.sleep(60)
 
-    job = on_devices.start(program, mode="0", on_gloo=False, env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"})
+    job = on_devices.start(program, mode="0", on_gloo=False)
     job.until(lambda: job.code(0) is not None)
     assert job.code(0) == -signal.SIGABRT and "Watchdog caught collective operation timeout" in job.output
