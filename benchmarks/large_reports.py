@@ -10,7 +10,8 @@ from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.fingerprint.model import to_bytes
 from rankcheck.model.frames import Frame
 from rankcheck.model.peers import PeerInfo
-from rankcheck.model.records import DISPUTED, OPEN, CallRecord, Ending, GroupRecord, RankState, SiteRecord, Wait
+from rankcheck.model.records import CallRecord, Ending, GroupRecord, RankState, SiteRecord, Wait
+from rankcheck.model.states import DISPUTED, OPEN
 
 
 def job(size, call_of):

@@ -14,18 +14,18 @@ import msgpack
 from benchmarks.figures import Figure
 from rankcheck import DistStoreError, MismatchError
 from rankcheck.backends.cpu.wrapper import ProcessGroupWrapper
-from rankcheck.engine.calls import Request
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
-from rankcheck.helper.transport import DOWN, SHARE, UP, WITNESS
+from rankcheck.helper.messages import Down, Share, Up, Witness, decode
 from rankcheck.helper.tree import WIDTH
+from rankcheck.model.calls import Request
 from rankcheck.settings import Settings
 from rankcheck.store import TCPStore
 from rankcheck.wrapper.shutdown import leave
-from rankcheck.wrapper.startup import connect
+from rankcheck.wrapper.world import connect
 from tests.simulation import Simulation
 
 CALLS = 20
-_GATHERING = (SHARE, UP, DOWN, WITNESS)  # surveys also run here, since 256 ranks on few cores keep each other waiting
+_GATHERING = (Share, Up, Down, Witness)  # surveys also run here, since 256 ranks on few cores keep each other waiting
 
 
 def _rank(port: int, rank: int, size: int, folder: str) -> None:
@@ -34,10 +34,11 @@ def _rank(port: int, rank: int, size: int, folder: str) -> None:
     before = store.requests
     session = connect(store, rank, size, Settings("strict", folder, required=True), master="127.0.0.1")
     requests, group, traffic = store.requests - before, ProcessGroupWrapper(None, session), [0, 0]
-    send, receive = session.transport.send, session.engine.on_message
+    transport = session.mailbox.transport
+    send, receive = transport.send, session.mailbox.on_message
 
     def count(peers: Any, message: Any) -> None:
-        if message[0] in _GATHERING:
+        if isinstance(decode(message), _GATHERING):
             traffic[0] += len(peers)
             traffic[1] += len(peers) * len(msgpack.packb(message))
 
@@ -46,11 +47,11 @@ def _rank(port: int, rank: int, size: int, folder: str) -> None:
         group.run(Request(fingerprint, rank), sys._getframe(), lambda: None)
 
     call(4)
-    session.transport.send = lambda peers, message: (count(peers, message), send(peers, message))
-    session.engine.on_message = lambda peer, message: (count([peer], message), receive(peer, message))
+    transport.send = lambda peers, message: (count(peers, message), send(peers, message))
+    session.mailbox.on_message = lambda peer, message: (count([peer], message), receive(peer, message))
     for _ in range(CALLS):
         call(4)
-    result = {"requests": requests, "sockets": len(session.transport._links), "suspects": None}
+    result = {"requests": requests, "sockets": len(transport._links), "suspects": None}
     result |= {"messages": traffic[0] / CALLS, "bytes": traffic[1] / CALLS}
     try:
         call(4 + (rank == size - 7))

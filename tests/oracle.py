@@ -1,50 +1,75 @@
-"""Says whether a program completes. It shares no code with rankcheck, or with the simulation."""
+"""Says how a program on a backend like Gloo ends. It shares no code with rankcheck, or with the simulation."""
+
+from typing import NamedTuple
 
 
-def completes(groups, programs):
-    """Return True if every rank reaches its end and all calls that pair up are alike."""
+class Outcome(NamedTuple):
+    differing: list  # for each turn whose calls are not alike, each rank's call
+    stuck: dict  # for each rank that never gets to its end, the ranks whose calls it lacks
+    left_early: set  # the ranks that got to their end without a call that another rank made or lacks
+
+    @property
+    def completes(self):
+        return not self.differing and not self.stuck
+
+
+def outcome(groups, programs):
+    """Run every rank as far as it gets, as if calls that differ could pair up."""
     programs = [steps[: steps.index(("exit",))] if ("exit",) in steps else steps for steps in programs]
     places = [0] * len(programs)
     made = {}  # (stream, rank) -> the calls that it has made there, in order
     pending = [{} for _ in programs]
 
-    def has_ended(stream, turn, needed):
-        return all(len(made.get((stream, other), ())) > turn for other in needed)
+    def lacking(stream, turn, needed, any_one):
+        absent = {other for other in needed if len(made.get((stream, other), ())) <= turn}
+        return set() if any_one and len(absent) < len(needed) else absent
 
     def begin(rank, step):
-        if step[0] == "collective":
+        any_one = False
+        if step[0] == "create":
+            stream, needed, content = step, groups[step[1]], None
+        elif step[0] == "collective":
             _, group, op, size, root, _ = step
             stream, needed, content = group, groups[group], (op, size, root)
             if op == "gather" and needed[root] != rank:
                 needed = [needed[root]]
         else:
             kind, group, peer, tag, content, _ = step
-            stream, needed = (group, tag, (rank, peer) if kind == "send" else (peer, rank)), [peer]
+            sender, receiver = (rank, peer) if kind == "send" else (peer, rank)
+            stream, any_one = (group, tag, sender if tag < 2 else None, receiver), peer is None
+            needed = set(groups[group]) - {rank} if any_one else [peer]
         calls = made.setdefault((stream, rank), [])
         calls.append(content)
-        return stream, len(calls) - 1, needed
+        return stream, len(calls) - 1, needed, any_one
 
-    def advance(rank):
+    def blockers(rank):
         step = programs[rank][places[rank]]
-        if step[0] in ("collective", "send", "recv"):
-            if step[-1] is not None:
-                pending[rank][step[-1]] = begin(rank, step)
-                return True
-            blocking = ("at", places[rank])
-            if blocking not in pending[rank]:
-                pending[rank][blocking] = begin(rank, step)
-            return has_ended(*pending[rank][blocking])
-        return step[0] == "sleep" or has_ended(*pending[rank][step[1]])
+        if step[0] == "sleep":
+            return set()
+        if step[0] == "wait":
+            return lacking(*pending[rank][step[1]])
+        if step[0] != "create" and step[-1] is not None:
+            pending[rank][step[-1]] = begin(rank, step)
+            return set()
+        if (blocking := ("at", places[rank])) not in pending[rank]:
+            pending[rank][blocking] = begin(rank, step)
+        return lacking(*pending[rank][blocking])
 
     while True:
         before = sum(places), sum(map(len, made.values()))
         for rank, steps in enumerate(programs):
-            while places[rank] < len(steps) and advance(rank):
+            while places[rank] < len(steps) and not blockers(rank):
                 places[rank] += 1
         if before == (sum(places), sum(map(len, made.values()))):
             break
-    seen = {}
-    for (stream, _), calls in made.items():
-        if any(seen.setdefault((stream, turn), content) != content for turn, content in enumerate(calls)):
-            return False
-    return all(place == len(steps) for place, steps in zip(places, programs))
+    turns = {}
+    for (stream, rank), calls in made.items():
+        for turn, content in enumerate(calls):
+            turns.setdefault((stream, turn), {})[rank] = content
+    stuck = {rank: blockers(rank) for rank, steps in enumerate(programs) if places[rank] < len(steps)}
+    for rank in stuck:  # it also lacks whatever its calls in flight lack
+        stuck[rank] |= {other for call in pending[rank].values() for other in lacking(*call)}
+    absent = set().union(*stuck.values())
+    for (stream, _), calls in turns.items():
+        absent |= set(groups[stream]) - calls.keys() if isinstance(stream, int) else set()
+    return Outcome([calls for calls in turns.values() if len(set(calls.values())) > 1], stuck, absent - stuck.keys())

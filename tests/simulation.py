@@ -1,51 +1,39 @@
-"""Run programs on real engines over an in-memory network, with a make-believe clock and backend.
+"""Run many ranks in one process, on a make-believe clock and network.
 
-A program is a list of steps for each rank:
-    ("collective", group, op, size, root, handle)   handle is None for a blocking call
-    ("send" | "recv", group, peer, tag, size, handle)
-    ("wait", handle), ("sleep", seconds), ("exit",), ("kill",)
+Each rank has a real `Session`, and its program runs in a greenlet, through an adapter such as the one in
+simulated_gloo.py. It leaves through the real shut-down.
 """
 
 import random
-from collections import Counter, defaultdict
 
-from rankcheck.engine.calls import Caller, Request
-from rankcheck.engine.engine import Engine
-from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
-from rankcheck.helper.memory import MemoryNetwork
-from rankcheck.model.frames import Frame
+import greenlet
+
+from rankcheck import DesyncError
 from rankcheck.model.peers import PeerInfo
-from rankcheck.model.records import ASYNC, BLOCKING, DISPUTED, Ending
-from rankcheck.model.sites import Site
 from rankcheck.settings import Settings
+from rankcheck.wrapper.process import Library, Process
+from rankcheck.wrapper.session import TICK_SECONDS, Session
+from rankcheck.wrapper.shutdown import leave
+from tests.network import MemoryNetwork
+from tests.simulated_gloo import Gloo
 
-TICK = 0.05
 
-
-class SimulatedHost:
-    def __init__(self, job, rank):
+class SimulatedProcess(Process):
+    def __init__(self, job, rank, settings):
+        super().__init__(job.size, settings, Library())
         self.job, self.rank = job, rank
 
-    def threads(self, ledger):
-        return [], []
+    def describe(self, snapshot, now):
+        return snapshot.state, []
 
-    def stack(self):
-        return ()
-
-    def scopes(self, thread):
-        return ()
-
-    def device(self):
-        return "cpu"
-
-    def publish(self, report, occasion, states):
+    def publish(self, report, occasion, traces):
         self.job.reports.setdefault(occasion, (self.job.now, report))
         return report
 
     def warn(self, report):
         self.job.warnings.append(report)
 
-    def say_once(self, topic, text):
+    def say_once(self, job, topic, text):
         self.job.said.setdefault(topic, text)
 
     def terminate(self):
@@ -53,145 +41,83 @@ class SimulatedHost:
 
 
 class Simulation:
-    """The backend is like Gloo: a send needs its receive, and a gather's sender needs only the root."""
+    """`programs` has a list of steps for each rank. The backend says what a step is; these are common to all:
 
-    def __init__(self, groups, programs, mode="strict", seed=0, lag=0.0, timeout=None, warn_after=60.0):
-        size = len(programs)
+    ("sleep", seconds), ("exit",), ("kill",)
+    """
+
+    def __init__(self, groups, programs, mode="strict", seed=0, lag=0.0, timeout=None, warn_after=60.0, backend=Gloo):
+        self.size, self.groups, self.timeout = len(programs), groups, timeout
         self.now, self.reports, self.warnings, self.said, self.endings = 1000.0, {}, [], {}, {}
         self.random, self.lag, self.frozen = random.Random(seed), lag, set()
-        self.network = MemoryNetwork(size)
-        self.engines, self._running, self._sites = [], {}, {}
-        self._issued = defaultdict(Counter)  # by queue, how many calls each rank has given the backend
-        settings, cards = Settings(mode=mode, warn_after=warn_after), {r: PeerInfo(r, "host", r) for r in range(size)}
-        for rank in range(size):
-            engine = Engine(settings, self.network.transports[rank], SimulatedHost(self, rank), lambda: self.now)
-            engine.roster.peers, engine.roster.ranks, engine.roster.whole = cards, range(size), True
-            mine = {n: engine.add_group(n, f"g{n}", m, timeout) for n, m in enumerate(groups) if rank in m}
-            self.engines.append(engine)
-            self.network.receivers[rank] = engine
-            self._running[rank] = self._rank(rank, engine, mine, programs[rank])
+        self.network = MemoryNetwork(self.size, self.sleep)
+        self.backend = backend(self)
+        self.sessions, self._running, self._sleeping = [], {}, {}
+        settings, peers = (
+            Settings(mode=mode, warn_after=warn_after),
+            {r: PeerInfo(r, "host", r) for r in range(self.size)},
+        )
+        for rank in range(self.size):
+            session = Session(SimulatedProcess(self, rank, settings), self.network.transports[rank], lambda: self.now)
+            session.engine.add_peers(peers, 1, whole=True)
+            self.sessions.append(session)
+            self._running[rank] = task = greenlet.greenlet(lambda rank=rank: self._rank(rank, programs[rank]))
+            self._sleeping[task] = lambda: True
 
     def run(self, seconds=120.0):
         deadline = self.now + seconds
         while self._running and self.now < deadline:
-            for _ in range(8):
+            for _ in range(12):
                 moved = [self._step(rank) for rank in list(self._running) if rank not in self.frozen]
+                moved.append(self.backend.advance())
                 if not self.network.deliver(lambda: self.random.random() < self.lag) and not any(moved):
                     break
-            self.now += TICK
+            self.now += TICK_SECONDS
             for rank in list(self._running):
                 if rank not in self.frozen:
-                    self.engines[rank].tick()
+                    self.sessions[rank].turn()
         return self
 
     @property
     def report(self):
         return next((report for _, report in self.reports.values()), None)
 
-    def freeze(self, rank):
-        class Deaf:
-            on_message = on_gone = staticmethod(lambda *message: None)
-
-        self.frozen.add(rank)
-        self.network.receivers[rank] = Deaf()
-
     def end(self, rank, how):
-        if rank in self._running:
+        if self._running.pop(rank, None) is not None:
             self.endings[rank] = how
-            del self._running[rank]
             self.network.end(rank)
 
+    def sleep(self, seconds, is_over=lambda: False):
+        """Let the other ranks run. A background thread's work is done between turns, so it never sleeps."""
+        task, deadline = greenlet.getcurrent(), self.now + seconds
+        if task in self._sleeping:
+            self._sleeping[task] = lambda: self.now >= deadline or is_over()
+            task.parent.switch()
+
     def _step(self, rank):
-        try:
-            return rank in self._running and next(self._running[rank])
-        except StopIteration as stop:
-            self.end(rank, stop.value)
+        """Run a rank as far as it gets, and its background thread if that would be awake. Say if either ran."""
+        session, task = self.sessions[rank], self._running[rank]
+        ran = bool(self._sleeping[task]())
+        if ran:
+            task.switch()
+        if session.engine.effects or (self.network.transports[rank].arrived and session.engine.is_needed_promptly()):
+            if rank in self._running:
+                session.turn()
             return True
+        return ran
 
-    def _rank(self, rank, engine, groups, program):
-        """Yield whether there was progress. Return how the rank ended."""
-        caller = engine.ledger.callers[0] = Caller(0)
-        handles, how = {}, "done"
-        for kind, *details in program:
-            if kind == "exit":
-                break
-            if kind == "kill":
-                return "killed"
-            if kind == "sleep":
-                yield from self._until(lambda: False, details[0])
-                continue
-            if kind == "wait":
-                call, is_done = handles[details[0]]
-                caller.since = self.now
-            else:
-                group, handle = groups[details[0]], details[-1]
-                request, queues = self._describe(rank, group, kind, details)
-                site = self._site(request.op)
-                call = engine.post(group, request, site, caller)
-                yield True
-                yield from self._until(lambda call=call: not engine.holds(call))
-                engine.withdraw(call)
-                caller.waits_for = None
-                if not call.stopped_by:
-                    is_done = self._issue(rank, *queues)
-                    handles[handle] = call, is_done
-                    if handle is not None:
-                        continue
-            if not call.stopped_by:
-                caller.waits_for = call
-                while not (call.stopped_by or is_done()):
-                    if is_done.has_failed() and not caller.failed:  # Gloo's connection to that rank has closed
-                        caller.failed = True
-                        engine.ledger.alarm(call)
-                    yield False
-                yield True
-                caller.waits_for, call.completed = None, not call.stopped_by
-            if call.stopped_by:
-                engine.verdicts.pending_error, how = None, "raised"
-                break
-        ending = engine.ledger.ending = Ending("exited", "DesyncError" * (how == "raised"), ours=how == "raised")
-        unsettled = engine.ledger.open.values()
-        yield from self._until(lambda: not any(c.completed or c.must_be_matched for c in unsettled), 2)
-        yield from self._until(lambda: not any(c.status == DISPUTED for c in unsettled), 8)
-        engine.say_farewell(ending)
-        return "raised" if engine.verdicts.pending_error else how
-
-    def _until(self, condition, seconds=1e9):
-        deadline = self.now + seconds
-        while not condition() and self.now < deadline:
-            yield False
-        yield True
-
-    def _site(self, op):
-        if op not in self._sites:
-            self._sites[op] = Site((Frame("train.py", len(self._sites) + 1, "main"),))
-        return self._sites[op]
-
-    def _describe(self, rank, group, kind, details):
-        position, members = group.route.position, group.members
-        manner = BLOCKING if details[-1] is None else ASYNC
-        if kind == "collective":
-            _, op, size, root, _ = details
-            call = Arguments(position, len(members), [TensorMeta((size,), "float32")], root=root)
-            needs = [members[root]] if op == "gather" and root != position else members
-            return Request(describe_call(op, call), position, "", manner), (group.id, needs)
-        _, peer, tag, size, _ = details
-        call = Arguments(position, len(members), [TensorMeta((size,), "float32")])
-        pair = (rank, peer) if kind == "send" else (peer, rank)
-        return Request(describe_call(kind, call), position, "", manner, peer=peer, tag=tag), (
-            (group.id, *pair, tag),
-            [peer],
-        )
-
-    def _issue(self, rank, queue, needs):
-        issued = self._issued[queue]
-        issued[rank] += 1
-        turn, lacking = issued[rank], list(needs)
-
-        def is_done():
-            while lacking and issued[lacking[-1]] >= turn:
-                lacking.pop()
-            return not lacking
-
-        is_done.has_failed = lambda: bool(self.endings) and any(r in self.endings and issued[r] < turn for r in lacking)
-        return is_done
+    def _rank(self, rank, program):
+        session, error = self.sessions[rank], None
+        adapter = self.backend.adapter(session, program)
+        try:
+            for kind, *details in program:
+                if kind == "exit":
+                    break
+                if kind == "kill":
+                    return self.end(rank, "killed")
+                self.sleep(*details) if kind == "sleep" else adapter.step(kind, *details)
+        except RuntimeError as raised:
+            error = raised
+        unraised = leave(session, "exited", error)
+        ours = unraised or isinstance(error, DesyncError)
+        return self.end(rank, "raised" if ours else f"failed: {error!r}" if error else "done")

@@ -83,7 +83,7 @@ def test_strangers_at_the_helpers_port_disturb_nothing_and_learn_nothing(start, 
         from rankcheck.backends.torch import hook
 
         if rank == 0:
-            Path("port.new").write_text(str(next(iter(hook.checked.values())).session.endpoint.port))
+            Path("port.new").write_text(str(next(iter(hook.checked.values())).session.mailbox.transport.endpoint.port))
             os.rename("port.new", "port")
         done = torch.zeros(1)
         while not done.item():
@@ -117,8 +117,8 @@ def test_a_reset_connection_is_not_taken_for_a_dead_rank(run):
         session = next(iter(hook.checked.values())).session
         for step in range(10):
             if (rank, step) == (1, 3):
-                with session.lock:
-                    for link in session.transport._links.values():
+                with session.mailbox.lock:
+                    for link in session.mailbox.transport._links.values():
                         link.socket.shutdown(socket.SHUT_RDWR)
             dist.barrier()
 

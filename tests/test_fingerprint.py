@@ -19,6 +19,7 @@ from rankcheck.fingerprint import (
     memory_order,
 )  # fmt: skip
 from rankcheck.fingerprint.splits import MODULUS
+from rankcheck.model.backends import traits_of
 
 sizes = st.integers(0, 2**40)
 words = st.text(max_size=20)
@@ -123,7 +124,9 @@ def test_a_tie_has_no_suspects():
 @given(st.lists(st.integers(0, 5), min_size=2, max_size=6))
 def test_uneven_parts_are_legal_and_give_equal_fingerprints(form, rows):
     whole = [floats(n, 3) for n in rows]
-    calls = [Arguments(rank, len(rows), [whole[rank]], whole, backend="nccl") for rank in range(len(rows))]
+    calls = [
+        Arguments(rank, len(rows), [whole[rank]], whole, backend=traits_of("nccl").buffers) for rank in range(len(rows))
+    ]
     assert len({describe_call(form, call) for call in calls}) == 1
     calls[0] = replace(calls[0], tensors=[floats(rows[0] + 7, 3)])
     assert [difference.field for difference in differences(calls, form)] == ["shape"]
@@ -131,7 +134,7 @@ def test_uneven_parts_are_legal_and_give_equal_fingerprints(form, rows):
 
 def test_forms_that_a_backend_pairs_are_one_op():
     def op(form, backend):
-        return describe_call(form, Arguments(0, 2, [floats(2)], [floats(2)] * 2, backend=backend)).op
+        return describe_call(form, Arguments(0, 2, [floats(2)], [floats(2)] * 2, backend=traits_of(backend).buffers)).op
 
     assert op("all_gather", "gloo") == op("all_gather_into_tensor", "gloo")
     assert op("all_reduce", "gloo") == op("all_reduce_coalesced", "gloo")
@@ -149,11 +152,16 @@ def test_dimensions_of_size_one_and_one_sided_labels_are_ignored():
 def test_nccl_allows_what_gloo_does_not():
     def exchange(rank):
         parts = [TensorMeta((0,), "float32"), TensorMeta((2,), "bfloat16")][:: 1 - 2 * rank]
-        return Arguments(rank, 2, parts, parts, backend="nccl")
+        return Arguments(rank, 2, parts, parts, backend=traits_of("nccl").buffers)
 
     assert differences([exchange(0), exchange(1)], "all_to_all") == []
     whole = [floats(2, 3), floats(3, 2)]
-    assert differences([Arguments(r, 2, [floats(6)], whole, backend="nccl") for r in range(2)], "all_gather") == []
+    assert (
+        differences(
+            [Arguments(r, 2, [floats(6)], whole, backend=traits_of("nccl").buffers) for r in range(2)], "all_gather"
+        )
+        == []
+    )
 
 
 matrices = st.integers(2, 6).flatmap(

@@ -1,11 +1,11 @@
-"""Random programs: the engine reports exactly those that an independent simulator says do not complete."""
+"""Random programs: the engine reports exactly those that an independent simulator says fail, and blames rightly."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from tests.oracle import completes
+from tests.oracle import outcome
 from tests.simulation import Simulation
 
 
@@ -18,26 +18,39 @@ def random_program(seed):
     for number in range(rng.randint(1, 12)):
         group = rng.randrange(len(groups))
         if rng.random() < 0.6:
-            op = rng.choice(["all_reduce", "all_reduce", "all_gather", "gather", "broadcast"])
+            op = rng.choice(["all_reduce", "all_reduce", "all_gather", "gather", "broadcast", "all_to_all"])
             root = rng.randrange(len(groups[group])) if op in ("gather", "broadcast") else None
             steps = dict.fromkeys(groups[group], ("collective", group, op, 4, root))
         else:
-            (sender, receiver), tag = rng.sample(groups[group], 2), rng.randrange(2)
-            steps = {sender: ("send", group, receiver, tag, 4), receiver: ("recv", group, sender, tag, 4)}
+            (sender, receiver), tag = rng.sample(groups[group], 2), rng.choice([0, 0, 1, 2 + number])
+            source = None if tag > 1 else sender
+            steps = {sender: ("send", group, receiver, tag, 4), receiver: ("recv", group, source, tag, 4)}
         for rank, step in steps.items():
             programs[rank].append((*step, number if rng.random() < 0.25 else None))
     for _ in range(rng.choice([0, 1, 1, 2, 3])):
         damage(rng, rng.choice(programs))
+    if rng.random() < 0.3:
+        add_creations(rng, groups, programs)
     for steps in programs:
         if rng.random() < 0.15:
             steps.insert(rng.randint(0, len(steps)), ("sleep", rng.choice([0.3, 1.5, 7])))
-        for step in [step for step in steps if step[0] != "sleep" and step[-1] is not None]:
+        for step in [step for step in steps if step[0] not in ("sleep", "create") and step[-1] is not None]:
             steps.insert(rng.randint(steps.index(step) + 1, len(steps)), ("wait", step[-1]))
     if rng.random() < 0.1:  # leave early, with no call in flight
         steps = rng.choice(programs)
         quiet = [i for i in range(len(steps) + 1) if not in_flight(steps[:i])]
         steps.insert(rng.choice(quiet), ("exit",))
     return groups, programs
+
+
+def add_creations(rng, groups, programs):
+    """Have each member make the subgroups at the start. One may put that off until it needs the group."""
+    late = (rng.randrange(len(programs)), rng.randrange(2 * len(groups)))
+    for rank, steps in enumerate(programs):
+        for group in reversed(range(1, len(groups))):
+            if rank in groups[group]:
+                first_use = next((i for i, step in enumerate(steps) if step[1] == group), len(steps))
+                steps.insert(first_use if (rank, group) == late else 0, ("create", group))
 
 
 def in_flight(steps):
@@ -61,6 +74,17 @@ def damage(rng, steps):
         steps[one] = (*steps[one][:at], 5, *steps[one][at + 1 :])
 
 
+def blames_rightly(report, truth):
+    if report.kind == "mismatch":
+        sides = [value.ranks for value in report.differences[0].values[:2]]
+        meet = (calls for calls in truth.differing if set(sides[0] + sides[1] + report.suspects) <= calls.keys())
+        return any(all(calls[one] != calls[two] for one in sides[0] for two in sides[1]) for calls in meet)
+    if report.kind == "missing":
+        return report.suspects and set(report.suspects) <= truth.left_early
+    ring = zip(report.cycle, (*report.cycle[1:], report.cycle[0]))
+    return all(following in truth.stuck.get(rank, ()) for rank, following in ring)
+
+
 def check(seeds):
     kinds = Counter()
     for seed in seeds:
@@ -69,10 +93,11 @@ def check(seeds):
         job = Simulation(groups, programs, mode, seed, lag=0.3 * (seed % 2)).run()
         story = f"seed {seed}, {mode}: {job.endings}\n{job.report}\n{groups}\n" + "\n".join(map(str, programs))
         assert len(job.endings) == len(programs) and not job.said, story
-        if completes(groups, programs):
+        if (truth := outcome(groups, programs)).completes:
             assert job.report is None and set(job.endings.values()) == {"done"}, story
         else:
             assert job.report and set(job.endings.values()) != {"done"}, story
+            assert blames_rightly(job.report, truth), f"{truth}\n{story}"
         kinds[job.report.kind if job.report else "completes"] += 1
     return kinds
 
@@ -83,8 +108,12 @@ def test_random_programs(first):
     assert set(kinds) == {"completes", "mismatch", "missing", "deadlock"}
 
 
-def test_senders_of_a_gather_may_leave_with_their_relay():
-    assert check([1704, 2011]) == {"completes": 1, "deadlock": 1}
+@pytest.mark.parametrize("mode", ["strict", "watch"])
+def test_senders_of_a_gather_may_leave_with_their_relay(mode):
+    gather = ("collective", 0, "gather", 4, 19, 0)
+    programs = [[("sleep", 3 * (rank == 2)), gather, ("wait", 0)] for rank in range(20)]
+    job = Simulation([range(20)], programs, mode).run()
+    assert not job.reports and not job.said and set(job.endings.values()) == {"done"}
 
 
 @pytest.mark.slow

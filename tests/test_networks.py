@@ -72,7 +72,7 @@ def test_a_mismatch_is_printed_once_on_each_host(across, interface, address):
     def program(rank):
         from rankcheck.backends.torch import hook
 
-        assert next(iter(hook.checked.values())).session.endpoint.address.startswith(sys.argv[1])
+        assert next(iter(hook.checked.values())).session.mailbox.transport.endpoint.address.startswith(sys.argv[1])
         dist.all_reduce(torch.ones(2 + (rank == 2)))
 
     job = across(program, {"RANKCHECK_SOCKET_IFNAME": interface}, args=[address]).wait()
@@ -89,7 +89,10 @@ def test_with_no_interface_named_the_route_to_the_master_is_taken(across, master
 
         dist.Backend.register_backend("other", _create_fake_pg, extended_api=True, devices=["cpu"])
         dist.init_process_group("other")
-        assert next(iter(hook.checked.values())).session.endpoint.address[:-1] == os.environ["MASTER_ADDR"][:-1]
+        assert (
+            next(iter(hook.checked.values())).session.mailbox.transport.endpoint.address[:-1]
+            == os.environ["MASTER_ADDR"][:-1]
+        )
         dist.all_reduce(torch.ones(2 + (rank == 2)))
 
     job = across(program, {"GLOO_SOCKET_IFNAME": None, "MASTER_ADDR": master}, init=False).wait()

@@ -2,14 +2,14 @@
 
 import pytest
 
-from rankcheck.engine.calls import Caller, Request
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
 from rankcheck.helper.allgather import MAX_ROUNDS
 from rankcheck.helper.tree import WIDTH, family
+from rankcheck.model.calls import Request
 from rankcheck.model.frames import Frame
 from rankcheck.model.peers import PeerInfo
-from rankcheck.model.records import BLOCKING, STREAM
 from rankcheck.model.sites import Site
+from rankcheck.model.states import BLOCKING, STREAM
 from rankcheck.report.text import MAX_LINES
 from tests.programs import both_modes
 from tests.simulation import Simulation
@@ -34,7 +34,7 @@ def test_the_tree_covers_every_rank_once():
 def test_the_busiest_ranks_traffic_does_not_grow_with_the_job(mode):
     def busiest(size):
         job = world(size, dict.fromkeys(range(size), [STEP] * 3 + [IDLE]), mode=mode).run(0.4)
-        assert not any(engine.ledger.open for engine in job.engines)
+        assert not any(list(session.engine.open_calls()) for session in job.sessions)
         transports = job.network.transports
         return [max(each) for each in zip(*((t.messages, t.bytes, len(t.peers)) for t in transports))]
 
@@ -61,7 +61,7 @@ def test_a_rank_that_leaves_from_anywhere_in_the_tree(dead, how, mode):
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_relay_is_gone_around_and_named(frozen):
     job = world(100, timeout=20, warn_after=8)
-    job.freeze(frozen)
+    job.frozen.add(frozen)
     job.run(35)
     assert (job.report.kind, job.report.suspects) == ("timeout", (frozen,))
     assert [warning.suspects for warning in job.warnings] == [(frozen,)] and len(job.endings) == 99
@@ -72,16 +72,18 @@ class Devices:
 
     def __init__(self, **options):
         self.job = Simulation([[0, 1], [0, 1]], [[IDLE], [IDLE]], **options).run(0.1)
+        self.groups = [
+            [s.engine.add_group(n, f"g{n}", [0, 1], self.job.timeout) for n in (0, 1)] for s in self.job.sessions
+        ]
 
     def call(self, rank, group, line, device="cuda", manner=STREAM):
-        engine = self.job.engines[rank]
         fingerprint = describe_call("all_reduce", Arguments(rank, 2, [TensorMeta((4,), "float32", device)]))
-        request = Request(fingerprint, rank, device, manner, on_device=device != "cpu", held=manner == BLOCKING)
-        caller = engine.ledger.callers.setdefault(0, Caller(0))
-        call = engine.post(engine.ledger.groups[group], request, Site((Frame("train.py", line),)), caller)
-        if not engine.holds(call):
-            engine.withdraw(call)
-            caller.waits_for = None
+        request = Request(fingerprint, rank, device, manner, on_device=device != "cpu", may_hold=manner == BLOCKING)
+        with self.job.sessions[rank].locked() as engine:
+            call = engine.post(self.groups[rank][group], request, Site((Frame("train.py", line),)), 0, self.job.now)
+            if not engine.holds(call, self.job.now):
+                engine.give_way(call)
+                engine.end_wait(0)
         return call
 
 
@@ -126,10 +128,10 @@ def test_ranks_stuck_on_two_backends_of_one_group_disagree_on_device():
 def test_a_rank_lost_in_a_call_gets_time_to_finish_it_if_a_firewall_could_be_the_cause(far_host, seconds):
     devices = Devices()
     job = devices.job
-    job.engines[0].roster.peers[1] = PeerInfo(1, far_host, 1)
+    job.sessions[0].engine.peers[1] = PeerInfo(1, far_host, 1)
     call, _ = devices.call(0, 0, 1, "cpu", BLOCKING), devices.call(1, 0, 1, "cpu", BLOCKING)
     job.run(0.1)
-    assert not job.engines[0].holds(call)  # so rank 0 now waits in the backend
+    assert not job.sessions[0].engine.holds(call, job.now)  # so rank 0 now waits in the backend
     job.end(1, "killed")
     assert not job.run(seconds - 4).reports
     assert "in the middle of" in job.run(4).report.headline
@@ -141,6 +143,7 @@ def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped():
         for _ in range(calls):
             devices.call(rank, 0, line=1)
         devices.job.run(1)
-        assert all(len(engine.collectives.gather.rounds) <= MAX_ROUNDS for engine in devices.job.engines)
+        assert all(len(s.engine._collectives.gather.rounds) <= MAX_ROUNDS for s in devices.job.sessions)
     assert "not compared" in devices.job.said["dropping"] and not devices.job.reports
-    assert devices.job.engines[1].collectives.dropped + len(devices.job.engines[1].ledger.open) == 500
+    late = devices.job.sessions[1].engine
+    assert late.tally().uncompared + len(list(late.open_calls())) == 500

@@ -338,7 +338,7 @@ def test_the_helper_listens_on_loopback_within_the_port_range(run, master):
     def program(rank):
         from rankcheck.backends.torch import hook
 
-        endpoint = next(iter(hook.checked.values())).session.endpoint
+        endpoint = next(iter(hook.checked.values())).session.mailbox.transport.endpoint
         first, last = map(int, os.environ["RANKCHECK_PORTS"].split("-"))
         assert endpoint.address == os.environ["MASTER_ADDR"] and first <= endpoint.port <= last
         dist.barrier()

@@ -1,6 +1,6 @@
 """Look at the user's program without running it: stacks, call sites, threads, variables, labels, secrets."""
 
-from rankcheck.capture.endings import describe_ending, is_from_backend
+from rankcheck.capture.endings import came_from_a_signal_handler, describe_ending, is_from_backend
 from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
 from rankcheck.capture.labels import label, labels_by_thread
 from rankcheck.capture.sites import Sites, fsdp_module
@@ -10,6 +10,7 @@ from rankcheck.capture.variables import Describer, scopes_of
 __all__ = [
     "Describer",
     "Sites",
+    "came_from_a_signal_handler",
     "describe_ending",
     "for_reading",
     "fsdp_module",

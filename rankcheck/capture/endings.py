@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 import traceback
+from itertools import pairwise
 
 from rankcheck._secrets import scrub
-from rankcheck.capture.frames import describe_frames, for_reading, stack_of
+from rankcheck.capture.frames import describe_frames, for_reading, module_of, stack_of
 from rankcheck.errors import DesyncError
 from rankcheck.model import Ending
 
@@ -43,3 +44,12 @@ def _follows_from_a_report(error: BaseException | None) -> bool:
             break
         error = error.__cause__ or error.__context__
     return isinstance(error, DesyncError)
+
+
+def came_from_a_signal_handler(error: Exception) -> bool:
+    """Recognise a handler by its argument: the frame that it interrupted."""
+    for interrupted, frame in pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        values = [v for value in frame.f_locals.values() for v in (value if type(value) is tuple else (value,))]
+        if not module_of(frame).startswith("rankcheck.") and any(value is interrupted for value in values):
+            return True
+    return False

@@ -5,52 +5,60 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import NamedTuple
 
 from rankcheck._threads import OWN_THREAD
 from rankcheck.capture.frames import is_users, module_of, walk
-from rankcheck.model import ASYNC, BACKWARD, Wait
+from rankcheck.model import ASYNC, BACKWARD, OPEN, Call, Site, Wait
 
 _EXECUTOR = "concurrent.futures.thread"
 _SAME_FRAME_DOUBT = 1.0
 _FUNCTIONAL_DOUBT = 10.0  # `wait_tensor` may be waiting for an earlier call that is merely slow
 
 
-def survey_threads(ledger: Any) -> tuple[list[Wait], list[str]]:
+class Threads(NamedTuple):
+    """What the threads that are in no call of ours are doing."""
+
+    waits: list[Wait]  # inside C++, where no hook sees them
+    free: list[str]  # the names of those that may yet make a call
+    ended: list[int]
+
+
+def survey_threads(callers: Mapping[int, bool], calls: Sequence[Call], last_site: Site | None, now: float) -> Threads:
+    """`callers` says of each thread that has made a call whether it is in one. `calls` are the unsettled ones."""
     # In a variable here, this thread's frame would hold itself, and with it every thread's tensors.
-    return _survey_threads(ledger, sys._current_frames())
+    return _survey_threads(sys._current_frames(), callers, calls, last_site, now)
 
 
-def _survey_threads(ledger: Any, tops: dict[int, FrameType]) -> tuple[list[Wait], list[str]]:
+def _survey_threads(
+    tops: dict[int, FrameType], callers: Mapping[int, bool], calls: Sequence[Call], last_site: Site | None, now: float
+) -> Threads:
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    for ident in [
-        ident for ident, caller in list(ledger.callers.items()) if ident not in tops and not caller.waits_for
-    ]:
-        del ledger.callers[ident]
-    stuck = {ident: tops.get(ident) for ident, caller in list(ledger.callers.items()) if caller.waits_for}
-    waits, free = [], []
+    stuck = {ident: tops.get(ident) for ident, is_in_a_call in callers.items() if is_in_a_call}
+    found = Threads([], [], [ident for ident in callers if ident not in tops])
     for ident, top in tops.items():
-        caller, thread = ledger.callers.get(ident), threads.get(ident)
+        thread = threads.get(ident)
         name = thread.name if thread else "a library's"
-        if name == OWN_THREAD or (caller and caller.waits_for) or _waits_for_a_stuck_thread(top, stuck):
+        if name == OWN_THREAD or ident in stuck or _waits_for_a_stuck_thread(top, stuck):
             continue
-        if caller and (wait := _wait_in_cpp(ledger, ident, top)):
-            waits.append(wait)
+        if ident in callers and (wait := _wait_in_cpp(calls, ident, top, now)):
+            found.waits.append(wait)
         elif (
-            caller
+            ident in callers
             or (thread and not thread.daemon)
             or isinstance(thread, threading.Timer)
-            or _runs_the_program(ledger, top)
+            or _runs_the_program(last_site, top)
         ):
-            free.append(name)
-    return waits, free
+            found.free.append(name)
+    return found
 
 
-def _runs_the_program(ledger: Any, top: FrameType) -> bool:
+def _runs_the_program(last_site: Site | None, top: FrameType) -> bool:
     """The program may be an installed package, which only its call sites show."""
-    recent = ledger.history[-1].site.frames if ledger.history else ()
+    recent = last_site.frames if last_site else ()
     packages = {frame.module.partition(".")[0] for frame in recent if frame.user}
     return any(is_users(frame) or module_of(frame).partition(".")[0] in packages for frame in walk(top))
 
@@ -74,9 +82,9 @@ def _waits_for_a_stuck_thread(top: FrameType, stuck: dict[int, FrameType | None]
     return False
 
 
-def _wait_in_cpp(ledger: Any, thread: int, top: FrameType) -> Wait | None:
+def _wait_in_cpp(unsettled: Sequence[Call], thread: int, top: FrameType, now: float) -> Wait | None:
     """Infer a wait inside C++, such as DDP's for its buckets, from where the thread stands still."""
-    calls = [call for call in ledger.open.values() if call.thread == thread and _is_awaited_on_host(call)]
+    calls = [call for call in unsettled if call.status is OPEN and call.thread == thread and _is_awaited_on_host(call)]
     if any(frame.f_code.co_name == "wait_tensor" for frame in islice(walk(top), 4)):
         doubt = _FUNCTIONAL_DOUBT
     else:
@@ -89,14 +97,14 @@ def _wait_in_cpp(ledger: Any, thread: int, top: FrameType) -> Wait | None:
     except (AttributeError, OSError):
         return None
     serials = tuple(call.serial for call in calls[:16])
-    return Wait(serials, ledger.clock() - calls[-1].time, doubt=doubt, activity=activity)
+    return Wait(serials, now - calls[-1].time, doubt=doubt, activity=activity)
 
 
-def _is_awaited_on_host(call: Any) -> bool:
+def _is_awaited_on_host(call: Call) -> bool:
     return call.request.manner == ASYNC and not (call.request.on_device or call.request.is_transfer or call.completed)
 
 
-def _is_where_it_was_made(call: Any, top: FrameType) -> bool:
+def _is_where_it_was_made(call: Call, top: FrameType) -> bool:
     if not call.site.frames or not module_of(top).startswith("torch."):
         return False
     frames = call.site.frames if top.f_code.co_name == BACKWARD else call.site.frames[:1]

@@ -25,11 +25,10 @@ from rankcheck.backends.cpu import (
 )
 from rankcheck.distributed.checking import master_of, read_settings
 from rankcheck.distributed.rendezvous import Membership, rendezvous
-from rankcheck.helper import WORLD
 from rankcheck.model import stable_hash
 from rankcheck.settings import Settings
 from rankcheck.store import PrefixStore, Store, seconds_of, store_barrier
-from rankcheck.wrapper import Library, Session, Startup, leave, note_creation
+from rankcheck.wrapper import Library, World
 
 NON_GROUP_MEMBER: Final = -100
 Group = ArrayMethods | int | None  # the int is NON_GROUP_MEMBER, and None is the default group
@@ -70,10 +69,12 @@ class WorldGroup(ProcessGroup):
 
 
 class _World:
-    def __init__(self, membership: Membership, default: WorldGroup, session: Session | None) -> None:
+    """The default group, the groups made from it, and what checks them."""
+
+    def __init__(self, membership: Membership, default: WorldGroup, checked: World | None) -> None:
         self.membership = membership
         self.default = default
-        self.session = session
+        self.checked = checked
         self.subgroups: list[WorldGroup] = []
         self.count = 0  # of the `new_group` calls that every rank makes
         self.incarnations = Counter[str]()
@@ -138,23 +139,20 @@ def init_process_group(
 def _checked_world(
     membership: Membership, settings: Settings, timeout: timedelta, backend: str, options: object
 ) -> _World:
-    members, seconds = range(membership.size), seconds_of(timeout)
-    session, default = Session(membership.rank, membership.size, settings, Library()), None
+    seconds, default = seconds_of(timeout), None
+    checked = World(membership.rank, membership.size, settings, Library())
     try:
-        # The group is made between the two halves, so a rank that has left no card by then is not just late.
-        arrival = Startup(session, membership.store, WORLD, members, master_of(membership.store), seconds)
-        default = WorldGroup(membership, "0", members, timeout, backend, options)
-        checked = arrival.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
+        with checked.starting(membership.store, master_of(membership.store), seconds) as startup:
+            # The group is made first, so a rank that has not come to the rendezvous by then is not just late.
+            default = WorldGroup(membership, "0", range(membership.size), timeout, backend, options)
+            startup.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
     except BaseException:
-        session.close()
         if default:
             default.shutdown()
         raise
-    if checked is None:
-        session.close()
-        return _World(membership, default, None)
-    default.check_with(ProcessGroupWrapper(None, session, key="0", timeout=seconds))
-    return _World(membership, default, session)
+    if checked.is_checked:
+        default.check_with(ProcessGroupWrapper(None, checked.session, key="0", timeout=seconds))
+    return _World(membership, default, checked if checked.is_checked else None)
 
 
 def new_group(
@@ -172,7 +170,7 @@ def new_group(
     Every rank must make the call, in the same order. With `use_local_synchronization`, only the members must.
     """
     world = _current()
-    membership, session = world.membership, world.session
+    membership, checked = world.membership, world.checked
     members = _members(ranks, membership.size, sort_ranks)
     config, limit = backend or world.default.name(), world.default.timeout if timeout is None else timeout
     backends_by_device(config)
@@ -192,11 +190,13 @@ def new_group(
 
     group = None
     if membership.rank not in members:
-        if session:
-            note_creation(session, name, members, 0, sys._getframe())
-    elif session:
+        if checked:
+            checked.pass_by(name, members, sys._getframe())
+    elif checked:
         title = group_desc or ("" if use_local_synchronization else name)
-        checker = ProcessGroupWrapper(None, session, name=title, members=members, key=name, timeout=seconds_of(limit))
+        checker = ProcessGroupWrapper(
+            None, checked.session, name=title, members=members, key=name, timeout=seconds_of(limit)
+        )
         group = checker.create(name, True, sys._getframe(), make)
         group.check_with(checker)
     else:
@@ -237,16 +237,16 @@ def destroy_process_group(group: Group = None) -> None:
         group.shutdown()
         return
     _world, error = None, sys.exc_info()[1]
-    pending_error = leave(world.session, "destroyed", error) if world.session else None
+    pending_error = world.checked.destroy() if world.checked else None
     _dismantle(world, error)
-    if pending_error and world.session:
-        raise world.session.desync_error(pending_error)
+    if pending_error:
+        raise pending_error
 
 
 def _dismantle(world: _World, error: BaseException | None) -> None:
     for group in (*world.subgroups, world.default):
         group.shutdown()
-    faulty = error is not None or bool(world.session and world.session.engine.verdicts.latest)
+    faulty = error is not None or bool(world.checked and world.checked.session.engine.latest_report)
     world.membership.leave(patiently=not faulty)
 
 

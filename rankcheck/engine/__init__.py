@@ -1,24 +1,25 @@
-"""One rank's checker as a state machine: matching, holds, surveys and verdicts."""
+"""One rank's checker as a state machine: matching, holds, surveys and verdicts.
 
-from rankcheck.engine.calls import MAX_REQUESTS, Call, Caller, Request
-from rankcheck.engine.engine import Engine, Names
-from rankcheck.engine.inquiry import MAX_DETAILED, Question
-from rankcheck.engine.ledger import HISTORY, Ledger
-from rankcheck.engine.snapshot import Snapshots, record_call, record_group, record_site
+It has no I/O, lock, thread or clock. It is told what happened and when, and answers with effects.
+"""
+
+from rankcheck.engine.calls import HISTORY
+from rankcheck.engine.effects import Compute, Deliver, Describe, Effect, Interrupt, Publish, Say, Terminate, Warn
+from rankcheck.engine.engine import Engine
+from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshot
 
 __all__ = [
     "HISTORY",
-    "MAX_DETAILED",
-    "MAX_REQUESTS",
-    "Call",
-    "Caller",
+    "SURVEYED_HISTORY",
+    "Compute",
+    "Deliver",
+    "Describe",
+    "Effect",
     "Engine",
-    "Ledger",
-    "Names",
-    "Question",
-    "Request",
-    "Snapshots",
-    "record_call",
-    "record_group",
-    "record_site",
+    "Interrupt",
+    "Publish",
+    "Say",
+    "Snapshot",
+    "Terminate",
+    "Warn",
 ]

@@ -1,147 +1,56 @@
-"""The engine's working objects: groups, channels, calls, and the threads that make them."""
+"""This rank's calls, and the one place where they change state."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 
-from rankcheck._ranks import to_spans
-from rankcheck.fingerprint import CollectiveFingerPrint, checksum, from_bytes, to_bytes
-from rankcheck.helper import Route
-from rankcheck.model import BLOCKING, CREATE, DISPUTED, OPEN, STREAM, TRANSFERS, Ending, Heard, Site, stable_hash
-from rankcheck.report import Report
+from rankcheck.model import BLOCKED, DISPUTED, HELD, TRANSITIONS, Call, Caller, CallEvent
 
-MAX_REQUESTS = 512  # that an adapter keeps for one group
-COLLECTIVE_HOLD = 1.0
-TRANSFER_HOLD = 0.25  # shorter, since two ranks that both start with irecv must each sit this out
+HISTORY = 256  # calls that a trace holds; a report looks back no further
+# A disputed call is forwarded this long after its timeout if no verdict has come, because a survey of the
+# largest job takes less than this.
+_LONGEST_DISPUTE = 60.0
 
 
-class Request:
-    """A call's metadata, encoded once. Adapters keep these, since programs repeat their calls."""
+class CallLog:
+    """The recent calls, those that have yet to be compared, and the threads that make them."""
 
-    def __init__(
-        self,
-        fingerprint: CollectiveFingerPrint,
-        position: int,
-        backend: str = "",
-        manner: str = BLOCKING,
-        *,
-        on_device: bool = False,
-        peer: int | None = None,
-        tag: int = 0,
-        timeout: float | None = None,
-        held: bool = True,
-    ) -> None:
-        """`position` is the caller's rank in the group; `peer` is a global rank. `backend` picks the channel."""
-        self.op = fingerprint.op
-        self.is_transfer = self.op in TRANSFERS
-        self.lane = CREATE if self.op == CREATE else f"{backend}/transfers" if self.is_transfer else backend
-        splits = fingerprint.splits
-        self.body = to_bytes(replace(fingerprint, splits=None) if splits else fingerprint)
-        self.detail = to_bytes(fingerprint) if splits else None
-        self.checksum = checksum(position, splits) if splits else 0
-        self.manner = manner
-        self.on_device = on_device
-        self.peer = peer
-        self.tag = tag
-        self.timeout = timeout
-        bounded = TRANSFER_HOLD if self.is_transfer else COLLECTIVE_HOLD
-        self.hold = 0.0 if not held else math.inf if manner == BLOCKING else bounded
-        self.is_new = True
+    def __init__(self, on_dispute: Callable[[Call], None]) -> None:
+        self.serial = 0
+        self.history: deque[Call] = deque(maxlen=HISTORY)
+        self.open: dict[int, Call] = {}  # OPEN or DISPUTED, by serial, oldest first
+        self.callers: dict[int, Caller] = {}
+        self._on_dispute = on_dispute
 
+    def add(self, call: Call, hold: float) -> None:
+        """Take in a new call, which may wait up to `hold` seconds for the other ranks."""
+        if hold:
+            call.stage, call.hold_until = HELD, call.time + hold
+        call.site.calls += 1
+        self.open[call.serial] = call
+        self.history.append(call)
 
-@lru_cache(maxsize=2048)
-def with_names(body: bytes, label: str | None, module: str | None, callsite: str | None) -> bytes:
-    return to_bytes(replace(from_bytes(body), label=label, module=module, callsite=callsite))
+    def move(self, call: Call, event: CallEvent) -> None:
+        if stage := TRANSITIONS[call.stage].get(event):
+            call.stage = stage
+            if stage is BLOCKED:
+                call.hold_until = call.time + (call.timeout or 0) + _LONGEST_DISPUTE
+        if status := TRANSITIONS[call.status].get(event):
+            call.status = status
+            if status is DISPUTED:
+                self._on_dispute(call)
+            else:
+                self.open.pop(call.serial, None)
 
+    def caller(self, thread: int) -> Caller:
+        return self.callers.get(thread) or self.callers.setdefault(thread, Caller())
 
-class Channel:
-    """What a backend orders."""
+    def awaited(self) -> Iterator[Call]:
+        """Yield the calls that some thread is in."""
+        return (call for caller in list(self.callers.values()) if (call := caller.waits_for))
 
-    __slots__ = ("count", "id", "last_agreed", "unforwarded")
-
-    def __init__(self, number: int) -> None:
-        self.id = number
-        self.count = 0
-        self.last_agreed = 0
-        self.unforwarded: list[Call] = []
-
-
-class Group:
-    checked = True
-    ending: Ending | None = None
-    broken_by: Report | None = None
-
-    def __init__(self, number: int, name: str, members: Sequence[int], rank: int, timeout: float | None) -> None:
-        self.id = number
-        self.name = name
-        self.members = members
-        self.spans = to_spans(members)
-        self.route = Route(rank, members)
-        self.channels: dict[str, Channel] = {}
-        self.timeout: Callable[[], float | None] = lambda: timeout  # an adapter may know of changes
-        self.interrupt: Callable[[], bool] = lambda: False  # wakes calls stuck in the backend, if it can
-
-    def channel(self, lane: str) -> Channel:
-        if lane not in self.channels:
-            self.channels[lane] = Channel(stable_hash(self.id, lane))
-        return self.channels[lane]
-
-
-class Call:
-    status: str = OPEN
-    hold_until = 0.0
-    forwarded = False
-    completed = False
-    offered = False
-    made_early = False  # by a later call of its thread, which a signal handler made
-    peer: int | None = None
-    counterpart: Heard | None = None  # of a send or receive that is disputed
-    handling: Ending | None = None
-    stopped_by: Report | None = None
-    detail: bytes | None = None
-    own_timeout: float | None = None
-    has_future = False  # so a callback may make further calls when it ends
-
-    def __init__(
-        self, serial: int, group: Group, channel: Channel, request: Request, site: Site, thread: int, time: float
-    ) -> None:
-        self.serial = serial
-        self.group = group
-        self.channel = channel
-        self.sequence = channel.count
-        self.request = request
-        self.body = request.body
-        self.site = site
-        self.thread = thread
-        self.time = time
-
-    @property
-    def timeout(self) -> float | None:
-        return self.own_timeout or self.request.timeout or self.group.timeout()
-
-    @property
-    def must_be_matched(self) -> bool:
-        """A posted receive, or a group that connects lazily, may rightly stay unmatched for hours."""
-        request = self.request
-        lazy = (request.is_transfer and request.manner != STREAM) or (
-            request.op == CREATE and request.manner != BLOCKING
-        )
-        return self.status == DISPUTED or not lazy
-
-
-@dataclass(slots=True)
-class Caller:
-    """A thread that has made a call."""
-
-    thread: int
-    waits_for: Call | None = None
-    since: float = 0.0
-    brief: bool = False
-    failed: bool = False
-    # The call that it is held in, or was when a signal came, with the means to make it.
-    pending: tuple[Call, Callable[..., Any], tuple[Any, ...]] | None = None
-    keeps: object = None  # the handle of a call that a signal made it leave behind
+    def forget_threads(self, threads: Iterable[int]) -> None:
+        for thread in threads:
+            if thread in self.callers and not self.callers[thread].waits_for:
+                del self.callers[thread]

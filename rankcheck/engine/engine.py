@@ -1,291 +1,453 @@
-"""One rank's checker, as a state machine. The caller provides locking, waiting and time."""
+"""One rank's checker. This is the only part of the engine that other packages talk to."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from rankcheck._ranks import to_spans
-from rankcheck._records import pack, unpack
-from rankcheck.engine.calls import Call, Caller, Group, Request, with_names
+from rankcheck._records import unpack
+from rankcheck.diagnosis import Evidence
+from rankcheck.engine.calls import CallLog
 from rankcheck.engine.collectives import Collectives
-from rankcheck.engine.host import Host
-from rankcheck.engine.inquiry import Inquiry, Question
-from rankcheck.engine.ledger import Ledger
+from rankcheck.engine.context import Context
+from rankcheck.engine.divergences import CallsiteDivergences
+from rankcheck.engine.effects import Deliver, Describe, Say
+from rankcheck.engine.groups import Groups
+from rankcheck.engine.holds import Holds
+from rankcheck.engine.inquiry import MAX_DETAILED, Inquiry, Question
+from rankcheck.engine.news import Command, News, Verdict
 from rankcheck.engine.roster import Roster
-from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshots
+from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshot, Snapshots
 from rankcheck.engine.transfers import Transfers
-from rankcheck.engine.verdicts import Verdict, Verdicts
+from rankcheck.engine.verdicts import Verdicts
 from rankcheck.engine.watchdog import Watchdog
-from rankcheck.fingerprint import CollectiveFingerPrint
+from rankcheck.fingerprint import CollectiveFingerPrint, from_bytes, to_bytes
 from rankcheck.helper import (
-    ANSWER,
-    ASK,
-    DOWN,
-    FAREWELL,
-    GO,
-    NUDGE,
-    OFF,
-    SHARE,
-    TELL,
-    TRANSFER,
-    UP,
-    WITNESS,
-    Message,
+    Answer,
+    Ask,
+    Down,
+    Farewell,
+    Go,
+    Note,
+    Nudge,
+    Off,
+    Share,
     Surveys,
-    Transport,
+    Tell,
+    Transfer,
+    Up,
+    Witness,
 )
-from rankcheck.model import AGREED, CLOSED, DISPUTED, OPEN, Creation, Ending, Site
+from rankcheck.model import (
+    AGREE,
+    BLOCKED,
+    BLOCKING,
+    CLOSE,
+    COMPLETE,
+    EXPIRE,
+    FORWARD,
+    HELD,
+    OPEN,
+    RELEASE,
+    RELEASED,
+    Call,
+    CallsiteDivergence,
+    CommandKind,
+    Creation,
+    Ending,
+    Group,
+    Names,
+    PeerInfo,
+    Request,
+    Site,
+)
+from rankcheck.report import Report
 from rankcheck.settings import Settings
 
-_MAX_EXPIRED_HOLDS = 3
-_LONGEST_DISPUTE = 60.0
-_ALERT_SECONDS = 0.3
+_ALERT_SECONDS = 0.3  # after a question, a second one or a verdict is likely to follow
 _TIDY_SECONDS = 0.25
-
-Names = tuple[str | None, str | None, str | None]  # label, FSDP module, call site
+_BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
 
 
 class Engine:
-    def __init__(self, settings: Settings, transport: Transport, host: Host, clock: Callable[[], float]) -> None:
+    """Takes one rank's events: its calls, its peers' messages, and the passing of time.
+
+    What it wants done in return collects in `outbox` and `effects`. One thread at a time may use it, except that
+    the methods under "Without the lock" touch only the calling thread's own call.
+    """
+
+    def __init__(self, rank: int, settings: Settings) -> None:
         self.off = ""  # why checking has stopped
-        self.ledger = ledger = Ledger(transport.rank, settings, clock)
-        self.roster = Roster(transport.rank)
-        self.collectives = Collectives(ledger, transport)
-        self.transfers = Transfers(ledger, transport)
-        self.snapshots = Snapshots(ledger, self.collectives.gather, host, transport)
-        self.verdicts = Verdicts(ledger, self.collectives, self.snapshots, host)
-        self._surveys = Surveys(transport, clock, self._answer, self._obey)
-        self.inquiry = Inquiry(ledger, self.roster, self._surveys, self.verdicts, host)
-        self.watchdog = Watchdog(ledger, self.roster, transport, self.inquiry)
-        self._transport = transport
-        self._host = host
-        self._strict = settings.mode != "watch"
+        self._context = context = Context(rank, settings)
+        self.outbox, self.effects = context.outbox.queue, context.effects
+        self._log = log = CallLog(self.investigate)
+        self._groups = groups = Groups()
+        self._roster = roster = Roster(context.outbox)
+        self._holds = Holds(context)
+        self._divergences = divergences = CallsiteDivergences(log, groups)
+        self._collectives = collectives = Collectives(context, log, groups, divergences)
+        self._transfers = Transfers(context, log)
+        self._snapshots = Snapshots(context, log, groups, roster, collectives, divergences)
+        self._verdicts = Verdicts(context, log, groups, roster, collectives, self._snapshots)
+        self._surveys = Surveys(context.outbox, lambda: context.now, self._answer, self._hear)
+        self._inquiry = Inquiry(context, roster, self._surveys, self._verdicts)
+        self._watchdog = Watchdog(context, log, roster, self._inquiry)
         self._alert_until = self._tidied_at = 0.0
         self._said_dropped = False
-        gather = self.collectives.gather
-        self.handlers: dict[int, Callable[[int, Message], None]] = {
-            SHARE: gather.on_part,
-            UP: gather.on_part,
-            DOWN: gather.on_down,
-            WITNESS: gather.on_witness,
-            ASK: self._on_ask,
-            ANSWER: self._surveys.on_answer,
-            TELL: self._surveys.on_tell,
-            TRANSFER: self.transfers.on_transfer,
-            GO: self.transfers.on_go,
-            NUDGE: self.watchdog.on_nudge,
-            FAREWELL: self._on_farewell,
-            OFF: lambda peer, message: self.stand_down(message[1], quietly=True),
+        self._handlers: dict[type, Callable[[int, Any], None]] = {
+            Share: collectives.gather.on_part,
+            Up: collectives.gather.on_part,
+            Down: collectives.gather.on_down,
+            Witness: collectives.gather.on_witness,
+            Ask: self._on_ask,
+            Answer: self._surveys.on_answer,
+            Tell: self._surveys.on_tell,
+            Transfer: self._transfers.on_transfer,
+            Go: self._transfers.on_go,
+            Nudge: self._watchdog.on_nudge,
+            Farewell: self._on_farewell,
+            Off: lambda peer, off: self.stand_down(off.reason, quietly=True),
+            Note: lambda peer, note: self.effects.append(Deliver(peer, note)),
         }
 
-    # Groups.
+    # The job and its groups.
 
-    def add_group(self, number: int, name: str, members: Sequence[int], timeout: float | None) -> Group:
-        group = self.ledger.groups[number] = Group(number, name, members, self.ledger.rank, timeout)
-        group.checked = not self.off
-        group.broken_by = self.verdicts.ends_job
-        return group
+    @property
+    def job(self) -> str:
+        return self._roster.job
+
+    @property
+    def peers(self) -> Mapping[int, PeerInfo]:
+        return self._roster.peers
+
+    def departed(self) -> set[int]:
+        """Return the ranks that are known to have left the job."""
+        return self._roster.departed()
+
+    def said_farewell(self) -> Collection[int]:
+        return self._roster.farewells.keys()
+
+    def add_peers(self, peers: Mapping[int, PeerInfo], rendezvous: int, whole: bool) -> None:
+        self._roster.add(peers, rendezvous, whole)
 
     def greet(self, rendezvous: int, members: Sequence[int], sequence: int) -> Call:
         """Start an all-gather that only proves that the members reach each other. No survey sees it."""
-        group = Group(rendezvous, "", members, self.ledger.rank, None)
+        group = Group(rendezvous, "", members, self._context.rank, None)
         channel = group.channel("hello")
         channel.count = sequence
         call = Call(0, group, channel, Request(CollectiveFingerPrint(op="hello"), 0), Site(()), 0, 0.0)
-        self.collectives.post(call)
+        self._collectives.post(call)
         return call
 
+    def add_group(self, number: int, name: str, members: Sequence[int], timeout: float | None) -> Group:
+        group = self._groups.live[number] = Group(number, name, members, self._context.rank, timeout)
+        group.checked = not self.off
+        group.broken_by = self._verdicts.ends_job
+        return group
+
     def note_creation(self, name: str, members: Sequence[int], number: int, site: Site) -> None:
-        self.ledger.creations.append((Creation(name, to_spans(members), number, site.key), site))
+        """Remember a `new_group`, member or not: it may explain why a later one fails."""
+        self._groups.creations.append((Creation(name, to_spans(members), number, site.key), site))
 
     def remove_group(self, group: Group, ending: Ending) -> None:
-        self.ledger.retire(group, ending)
-        if ending.how == "unwrapped":
-            self._release_all(group)
-        self.transfers.forget({channel.id for channel in group.channels.values()})
-        for call in [c for c in self.ledger.open.values() if c.group is group and c.request.is_transfer]:
-            if call.status == OPEN:
-                self.ledger.close(call, CLOSED)
+        self._groups.retire(group, ending)
+        self._transfers.forget({channel.id for channel in group.channels.values()})
+        for call in [call for call in self._log.open.values() if call.group is group]:
+            if ending.how == "unwrapped" or (call.request.is_transfer and call.status is OPEN):
+                self._collectives.close(call, CLOSE)
 
-    # The life of a call: post, then wait while `holds`, then `forwarded` or raise `stopped_by`.
+    # The life of a call: `post` it, wait while it `holds`, then forward it or raise its `stopped_by`.
 
     def post(
         self,
         group: Group,
         request: Request,
         site: Site,
-        caller: Caller,
+        thread: int,
+        now: float,
         names: Names | None = None,
         handling: Ending | None = None,
     ) -> Call:
-        ledger, verdicts = self.ledger, self.verdicts
-        channel = group.channels.get(request.lane) or group.channel(request.lane)
+        log = self._log
+        channel = group.channels.get(request.channel_name) or group.channel(request.channel_name)
         channel.count += 1
-        ledger.serial = serial = ledger.serial + 1
-        caller.since = now = ledger.clock()
-        call = Call(serial, group, channel, request, site, caller.thread, now)
-        if verdicts.latest:
-            call.stopped_by = (
-                verdicts.pending_error or group.broken_by or verdicts.stopped_rounds.get((channel.id, channel.count))
-            )
-            if call.stopped_by:
-                call.status = CLOSED
-                if (channel.id, channel.count) not in verdicts.stopped_rounds:
-                    channel.count -= 1  # the call was never made
-                return call
+        log.serial += 1
+        self._context.now = now
+        call = Call(log.serial, group, channel, request, site, thread, now)
+        if self._verdicts.latest and self._verdicts.refuses(call):
+            return call
         if request.detail:
-            call.detail = with_names(request.detail, *names) if names else request.detail
+            call.detail = _with_names(request.detail, *names) if names else request.detail
         if names:
-            call.body = with_names(request.body, *names)
+            call.body = _with_names(request.body, *names)
         if handling:
             call.handling = handling
-        if self._strict and (request.hold == math.inf or site.expired_holds < _MAX_EXPIRED_HOLDS):
-            call.hold_until = now + request.hold
-        site.calls += 1
-        caller.waits_for = ledger.open[serial] = call
-        ledger.history.append(call)
-        if ledger.journal:
-            ledger.journal.called(call)
+        log.add(call, self._holds.allow(call))
+        caller = log.caller(thread)
+        caller.waits_for, caller.since = call, now
         if request.is_transfer:
-            self.transfers.post(call)
+            call.peer = request.peer
+            self._transfers.post(call)
         else:
             channel.unforwarded.append(call)
-            self.collectives.post(call)
+            self._collectives.post(call)
             if request.on_device:
-                self.watchdog.saw_device_call(call)
+                self._watchdog.saw_device_call(call)
         return call
 
-    def holds(self, call: Call) -> bool:
-        """Say whether a call must wait longer. When it need not, it counts as forwarded or stopped."""
-        status = call.status
-        if status != AGREED:
-            if call.stopped_by:
-                self.withdraw(call)
-                return False
-            if status == DISPUTED and self.ledger.clock() - call.time < _LONGEST_DISPUTE + (call.timeout or 0):
+    def holds(self, call: Call, now: float) -> bool:
+        """Say whether a call must wait longer. When it need not, it is FORWARDED or WITHHELD."""
+        log = self._log
+        if call.stage is HELD or call.stage is BLOCKED:
+            if now < call.hold_until:
                 return True
-            if status == OPEN and call.hold_until:
-                if self.ledger.clock() < call.hold_until:
-                    return True
-                call.hold_until = 0.0
-                call.site.expired_holds += 1
+            if call.stage is HELD:
+                self._holds.expired(call)
+            log.move(call, EXPIRE)
         queue = call.channel.unforwarded
-        if len(queue) > 1 and not call.request.is_transfer:
+        if len(queue) > 1 and call.stage is RELEASED:
             # Other threads' earlier calls go first, and must not make this one block.
             ahead = [other for other in queue[:] if other.serial < call.serial and other.thread != call.thread]
             for earlier in ahead:
-                earlier.hold_until = 0.0
+                log.move(earlier, RELEASE)
             if ahead:
                 return True
-        call.forwarded = not call.stopped_by
+        log.move(call, FORWARD)
         return False
 
-    def withdraw(self, call: Call) -> None:
-        """Give up a call's place in its channel's order, once the backend has it or never will."""
-        if call in call.channel.unforwarded:
-            call.channel.unforwarded.remove(call)
+    def received_from(self, call: Call, source: int | None) -> None:
+        """Say which global rank a receive from any source took its data from."""
+        self._transfers.received_from(call, source)
 
-    # Time and messages.
+    def backend_failed(self, call: Call, thread: int) -> None:
+        """Have a survey find out why. The thread counts as waiting for the call until `end_wait`."""
+        caller = self._log.caller(thread)
+        if caller.waits_for is not call:
+            caller.waits_for, caller.since = call, call.time
+        caller.failed = True
+        self.investigate(call)
 
-    def tick(self) -> None:
-        if self.off:
-            return
-        now = self.ledger.clock()
-        self._surveys.tick(now)
-        self.inquiry.tick(now)
-        self.watchdog.tick(now)
-        if now - self._tidied_at > _TIDY_SECONDS:
-            self._tidied_at = now
-            self.collectives.tidy()
-            self.transfers.tidy()
-        if self.collectives.dropped and not self._said_dropped:
-            self._said_dropped = True
-            self._host.say_once("dropping", f"rank {self.ledger.rank} is too far ahead, so some calls are not compared")
-        if self.transfers.is_overrun():
-            self.stand_down(f"rank {self.ledger.rank} has thousands of receives behind one from any source")
-        if self.verdicts.latest:
-            self.verdicts.wake_the_stuck(now)
-            if self.verdicts.must_terminate(now):
-                self.say_farewell(Ending("exited", ours=True))
-                self._host.terminate()
+    def investigate(self, call: Call) -> None:
+        self._watchdog.want(True, call.group.members)
 
-    def is_needed_promptly(self) -> bool:
-        """Say whether a peer may be waiting on this rank's reply while no caller here is listening."""
-        if self.ledger.clock() < self._alert_until:
-            return True
-        if not self._strict or not self.ledger.open:
-            return False
-        newest = next(reversed(self.ledger.open.values()))
-        return bool(self.transfers.behind_any_source) or (newest.forwarded and not newest.group.route.direct)
+    # Without the lock.
 
-    def on_message(self, peer: int, message: Message) -> None:
-        if not self.off:
-            self.handlers[message[0]](peer, message)
-        elif message[0] not in (OFF, FAREWELL):
-            self._transport.send((peer,), (OFF, self.off))
+    def begin_wait(self, call: Call, thread: int, now: float, seconds: float | None) -> None:
+        """Note that a thread waits for a call, for at most `seconds` if the wait has a limit of its own."""
+        caller = self._log.caller(thread)
+        if call.request.manner is not BLOCKING:
+            caller.since = now
+            if call.request.is_transfer:  # for these it replaces the group's timeout
+                call.own_timeout = seconds
+        caller.brief = seconds is not None and seconds < _BRIEF_SECONDS
+        caller.waits_for = call
 
-    def on_gone(self, peer: int) -> None:
-        if not self.off:
-            self._surveys.on_gone(peer)
-            if peer not in self.ledger.farewells:
-                self.watchdog.on_departure(peer, killed=True)
+    def is_in_brief_wait(self, thread: int) -> bool:
+        return self._log.caller(thread).brief
 
-    def on_broken(self, peer: int) -> None:
-        low, high = sorted((self.ledger.rank, peer))
-        self.stand_down(f"the helper lost messages between rank {low} and rank {high}")
+    def end_wait(self, thread: int) -> None:
+        caller = self._log.caller(thread)
+        caller.waits_for, caller.brief, caller.failed = None, False, False
+
+    def give_way(self, call: Call) -> bool:
+        """Give up a call's place in its channel's order. Say whether another thread's call is behind it."""
+        queue = call.channel.unforwarded
+        if call in queue:
+            queue.remove(call)
+        return bool(queue)
+
+    def complete(self, call: Call) -> None:
+        self._log.move(call, COMPLETE)
+
+    def note_future(self, call: Call) -> None:
+        call.has_future = True
+
+    # Faults.
+
+    @property
+    def latest_report(self) -> Report | None:
+        return self._verdicts.latest
+
+    @property
+    def pending_error(self) -> Report | None:
+        """The report of a fault that concerns this rank, and that has not been raised on it."""
+        return self._verdicts.pending_error
+
+    def error_raised(self) -> None:
+        self._verdicts.pending_error = None
+
+    def waive(self) -> None:
+        self._verdicts.waive()
+
+    def fail(self, report: Report) -> None:
+        """End the job with a fault that an observer has found."""
+        self._inquiry.tell(News(Verdict(report, ends_job=True)))
 
     def stand_down(self, reason: str, quietly: bool = False) -> None:
         """Stop checking, here and everywhere, and let every call go."""
         if self.off:
             return
         self.off = reason
-        for group in self.ledger.groups.values():
+        self._context.outbox.send(None, Off(reason))
+        if not quietly:
+            self.effects.append(Say("off", f"the job goes on unchecked: {reason}"))
+        self.release_all()
+        for call in list(self._log.open.values()):
+            self._collectives.close(call, CLOSE)
+
+    # Time and messages.
+
+    def set_time(self, now: float) -> None:
+        self._context.now = now
+
+    def tick(self, now: float) -> None:
+        self._context.now, rank = now, self._context.rank
+        if self.off:
+            return
+        self._surveys.tick(now)
+        self._inquiry.tick()
+        self._watchdog.tick(now)
+        if now - self._tidied_at > _TIDY_SECONDS:
+            self._tidied_at = now
+            self._collectives.tidy()
+            self._transfers.tidy()
+        if self._collectives.dropped and not self._said_dropped:
+            self._said_dropped = True
+            self.effects.append(Say("dropping", f"rank {rank} is too far ahead, so some calls are not compared"))
+        if self._transfers.is_overrun():
+            self.stand_down(f"rank {rank} has thousands of receives behind one from any source")
+        if self._verdicts.latest:
+            self._verdicts.tick()
+
+    def is_needed_promptly(self) -> bool:
+        """Say whether a peer may be waiting on this rank's reply while no caller here is listening."""
+        if self._context.now < self._alert_until:
+            return True
+        if not self._context.is_strict or not self._log.open:
+            return False
+        newest = next(reversed(self._log.open.values()))
+        relays = newest.forwarded and not self._collectives.route(newest.group).direct
+        return relays or bool(self._transfers.behind_any_source)
+
+    def on_message(self, peer: int, message: tuple[Any, ...]) -> None:
+        if not self.off:
+            self._handlers[type(message)](peer, message)
+        elif not isinstance(message, (Off, Farewell)):
+            self._context.outbox.send((peer,), Off(self.off))
+
+    def on_gone(self, peer: int, cut_off: bool) -> None:
+        """Note that a peer's process has ended. It was `cut_off` if this rank had a working connection to it."""
+        self._roster.gone.add(peer)
+        if cut_off:
+            self._roster.cut_off.add(peer)
+        if not self.off:
+            self._surveys.on_gone(peer)
+            if peer not in self._roster.farewells:
+                self._watchdog.on_departure(peer, killed=True)
+
+    def on_broken(self, peer: int) -> None:
+        low, high = sorted((self._context.rank, peer))
+        self.stand_down(f"the helper lost messages between rank {low} and rank {high}")
+
+    # Looking on, and leaving.
+
+    def snapshot(self, history: int) -> Snapshot:
+        return self._snapshots.take(history)
+
+    def divergences(self) -> tuple[CallsiteDivergence, ...]:
+        return self._divergences.records()
+
+    def survey(self, task: Callable[[Evidence], Any], then: Callable[[Any], None]) -> None:
+        """Ask every rank for its state, and pass what `task` makes of that to `then`."""
+        self._inquiry.survey(Question(tuple(self._roster.ranks[:MAX_DETAILED])), task, then)
+
+    def forget_threads(self, threads: Iterable[int]) -> None:
+        self._log.forget_threads(threads)
+
+    def open_calls(self) -> Iterable[Call]:
+        return self._log.open.values()
+
+    def awaited_calls(self) -> list[Call]:
+        return list(self._log.awaited())
+
+    def last_call(self) -> Call | None:
+        return self._log.history[-1] if self._log.history else None
+
+    def others_are_waiting(self) -> bool:
+        """Say whether a peer has made a call that needs one which this rank has not made."""
+        return self._collectives.others_are_waiting() or self._transfers.others_are_waiting()
+
+    def begin_leaving(self, ending: Ending) -> None:
+        self._roster.own_ending = ending
+
+    def release_all(self) -> None:
+        """Check no further call, and hold none."""
+        for group in self._groups.live.values():
             group.checked = False
-        self._release_all(None)
-        try:
-            self._transport.send(self._transport.connected(), (OFF, reason))
-        finally:
-            if not quietly:
-                self._host.say_once("off", f"the job goes on unchecked: {reason}")
+        for call in self._log.open.values():
+            self._log.move(call, EXPIRE)
 
-    def say_farewell(self, ending: Ending) -> None:
-        self.ledger.ending = ending
-        self._transport.send(self._transport.connected(), (FAREWELL, pack(self.snapshots.take(SURVEYED_HISTORY))))
+    def tally(self) -> Tally:
+        uncompared = self._collectives.dropped + sum(call.completed for call in self._log.open.values())
+        broken = any(group.broken_by for group in self._groups)
+        return Tally(self._log.serial, uncompared, self._groups.calls_by_group(), broken)
 
-    def _release_all(self, group: Group | None) -> None:
-        for call in list(self.ledger.open.values()):
-            if group in (None, call.group):
-                self.collectives.close(call, CLOSED)
+    def _on_farewell(self, peer: int, farewell: Farewell) -> None:
+        self._roster.farewells[peer] = farewell.state
+        self._watchdog.on_departure(peer, killed=False)
 
-    def _on_farewell(self, peer: int, message: Message) -> None:
-        self.ledger.farewells[peer] = message[1]
-        self.watchdog.on_departure(peer, killed=False)
+    def _on_ask(self, peer: int, ask: Ask) -> None:
+        self._watchdog.was_asked(peer)
+        self._surveys.on_ask(peer, ask)
 
-    def _on_ask(self, peer: int, message: Message) -> None:
-        self.watchdog.was_asked(peer)
-        self._surveys.on_ask(peer, message)
+    def _answer(self, asked: Any, reply: Callable[[Any], None]) -> None:
+        question, rank, farewells = Question(*asked), self._context.rank, self._roster.farewells
+        self._watchdog.was_asked(rank)
+        self._alert_until = self._context.now + _ALERT_SECONDS
 
-    def _answer(self, asked: Any) -> tuple[bytes, dict[int, bytes]]:
-        question, ledger = Question(*asked), self.ledger
-        self.watchdog.was_asked(ledger.rank)
-        self._alert_until = ledger.clock() + _ALERT_SECONDS
-        state = self.snapshots.take(SURVEYED_HISTORY * (ledger.rank in question.detailed), question.with_locals)
-        return pack(state), {rank: ledger.farewells[rank] for rank in question.farewells if rank in ledger.farewells}
+        def answer() -> None:
+            snapshot = self._snapshots.take(SURVEYED_HISTORY * (rank in question.detailed), question.with_locals)
+            passed_on = {other: farewells[other] for other in question.farewells if other in farewells}
+            self.effects.append(Describe(snapshot, lambda state: reply((state, passed_on))))
 
-    def _obey(self, order: Any) -> None:
-        match order:
-            case ("verdict", verdict):
-                self.verdicts.carry_out(unpack(Verdict, verdict))
-            case ("said", topic):
-                self.inquiry.note_said(topic)
-            case ("stand_down", reason):
-                self.stand_down(reason)
-            case ("unwrap", number) if number in self.ledger.groups:
-                self.remove_group(self.ledger.groups[number], Ending("unwrapped"))
-            case (("release" | "settle") as action, channel, sequence, rank) if rank in (None, self.ledger.rank):
-                for call in [c for c in self.ledger.open.values() if (c.channel.id, c.sequence) == (channel, sequence)]:
-                    call.hold_until = 0.0
-                    if action == "settle":
-                        self.collectives.close(call, AGREED)
+        self._verdicts.when_settled(answer)
+
+    def _hear(self, packed: bytes) -> None:
+        news = unpack(News, packed)
+        if news.verdict:
+            self._verdicts.receive(news.verdict)
+        elif news.command:
+            self._obey(news.command)
+        elif news.said is not None:
+            self._inquiry.note_said(news.said)
+
+    def _obey(self, command: Command) -> None:
+        if command.kind is CommandKind.STAND_DOWN:
+            self.stand_down(command.reason)
+        elif command.kind is CommandKind.UNWRAP:
+            if group := self._groups.live.get(command.group):
+                self.remove_group(group, Ending("unwrapped"))
+        elif command.rank in (None, self._context.rank):
+            turn = (command.channel, command.sequence)
+            for call in [call for call in self._log.open.values() if (call.channel.id, call.sequence) == turn]:
+                if command.kind is CommandKind.SETTLE:
+                    self._collectives.close(call, AGREE)
+                else:
+                    self._log.move(call, RELEASE)
+
+
+class Tally(NamedTuple):
+    """What a rank has to show when it leaves."""
+
+    calls: int
+    uncompared: int
+    calls_by_group: dict[int, int]
+    has_broken_group: bool
+
+
+@lru_cache(maxsize=2048)
+def _with_names(body: bytes, label: str | None, module: str | None, callsite: str | None) -> bytes:
+    return to_bytes(replace(from_bytes(body), label=label, module=module, callsite=callsite))

@@ -1,28 +1,32 @@
-"""What the rank that leads a survey does: gather the evidence, examine it, and act on what stands."""
+"""What the rank that leads a survey does: gather the evidence, have it examined, and act on what stands."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
-from rankcheck._ranks import name_ranks
 from rankcheck._records import pack, unpack
 from rankcheck.diagnosis import Evidence, examine, explain_finding
-from rankcheck.engine.host import Host
-from rankcheck.engine.ledger import Ledger
+from rankcheck.engine.context import Context, remember
+from rankcheck.engine.effects import Compute, Warn
+from rankcheck.engine.news import News, Verdict, command_for, reach_verdict
 from rankcheck.engine.roster import Roster
-from rankcheck.engine.verdicts import Verdicts, remember
+from rankcheck.engine.verdicts import Verdicts
 from rankcheck.helper import Results, Surveys
 from rankcheck.model import CommandKind, Finding, RankState, WarningKind, stable_hash
 
-MAX_DETAILED = 64
-_MAX_OF_A_KIND = 8
-_MAX_REMEMBERED = 4096
+MAX_DETAILED = 64  # ranks that are asked for their history, stack and variables; each costs the leader milliseconds
+_MAX_OF_A_KIND = 8  # of those, the ranks that made one call from one line
+_MAX_REMEMBERED = 4096  # warnings; an older one may be given again
+_MAX_UNEXPLAINED = 1024  # ranks whose farewells one survey looks for
 
 
 class Question(NamedTuple):
+    """What a survey asks, beyond each rank's current calls."""
+
     detailed: tuple[int, ...] = ()  # the ranks that answer in detail
     with_locals: bool = False
     farewells: tuple[int, ...] = ()  # whoever holds one of these ranks' last states passes it on
@@ -33,13 +37,14 @@ def rest_between_surveys(size: int) -> float:
 
 
 class Inquiry:
-    def __init__(self, ledger: Ledger, roster: Roster, surveys: Surveys, verdicts: Verdicts, host: Host) -> None:
-        self._said: dict[int, None] = {}  # the warnings that some rank has given
-        self._ledger = ledger
+    """Leads surveys. A finding is acted on once two surveys have shown it, and it has stood for its patience."""
+
+    def __init__(self, context: Context, roster: Roster, surveys: Surveys, verdicts: Verdicts) -> None:
+        self._context = context
         self._roster = roster
         self._surveys = surveys
         self._verdicts = verdicts
-        self._host = host
+        self._said: dict[int, None] = {}  # the warnings that some rank has given
         self._due = math.inf
         self._rested = 0.0
         self._running = False
@@ -51,65 +56,76 @@ class Inquiry:
         self._due = min(self._due, 0.0 if urgent else self._rested)
         if detailed and not self._next.detailed:
             self._next = Question(tuple(self._roster.ranks[:MAX_DETAILED]))
-        self.tick(self._ledger.clock())
+        self.tick()
 
-    def tick(self, now: float) -> None:
-        if now >= self._due and not self._running:
+    def tick(self) -> None:
+        if self._context.now >= self._due and not self._running:
             question, self._next, self._due, self._running = self._next, Question(), math.inf, True
-            self.look(question, lambda evidence: self._conclude(question, evidence))
+            self.survey(question, lambda found: (found, examine(found)), lambda both: self._conclude(question, *both))
 
-    def look(self, question: Question, done: Callable[[Evidence], None]) -> None:
-        """Survey every rank."""
-        farewells = self._ledger.farewells
-        unexplained = tuple(sorted(self._gone - farewells.keys())[:1024])
+    def survey(self, question: Question, task: Callable[[Evidence], Any], then: Callable[[Any], None]) -> None:
+        """Ask every rank, have `task` work on the evidence outside the lock, and pass its result to `then`."""
+        farewells = self._roster.farewells
+        unexplained = tuple(sorted(self._gone - farewells.keys())[:_MAX_UNEXPLAINED])
         others = [rank for rank in self._roster.others() if rank not in farewells]
-        asked = question._replace(farewells=unexplained)
-        self._surveys.ask(others, asked, self._roster.leaves(), lambda results: done(self._evidence(results)))
 
-    def _evidence(self, results: Results) -> Evidence:
-        farewells = self._ledger.farewells
+        def answered(results: Results) -> None:
+            evidence = self._evidence(results)
+            self._context.effects.append(Compute(lambda: task(evidence()), then))
+
+        self._surveys.ask(others, question._replace(farewells=unexplained), self._roster.leaves(), answered)
+
+    def tell(self, news: News) -> None:
+        # Ranks that have left are told too: one that lingers is waiting for the verdict.
+        self._surveys.tell(self._roster.others(), pack(news), self._roster.leaves() | self._roster.farewells.keys())
+
+    def note_said(self, topic: int) -> None:
+        remember(self._said, topic, None, _MAX_REMEMBERED)
+
+    def _evidence(self, results: Results) -> Callable[[], Evidence]:
+        """Note who answered. Return the means to unpack the answers, which takes long in a large job."""
+        roster = self._roster
         for _, passed_on in results.answers.values():
-            farewells.update(passed_on)
-        packed = farewells | {rank: state for rank, (state, _) in results.answers.items()}
+            roster.farewells.update(passed_on)
+        packed = roster.farewells | {rank: state for rank, (state, _) in results.answers.items()}
         self._gone |= results.gone
-        relays_failed = any(rank not in self._roster.unresponsive for rank in results.silent)
-        self._roster.unresponsive = (self._roster.unresponsive | results.silent) - results.answers.keys()
-        if relays_failed and len(packed) + len(results.gone) + len(results.silent) < len(self._roster.ranks):
+        relays_failed = any(rank not in roster.unresponsive for rank in results.silent)
+        roster.unresponsive = (roster.unresponsive | results.silent) - results.answers.keys()
+        if relays_failed and len(packed) + len(results.gone) + len(results.silent) < len(roster.ranks):
             self._due = 0.0  # go around them at once
-        states = {rank: unpack(RankState, state) for rank, state in packed.items()}
-        return Evidence(states, self._ledger.settings, self._roster.peers, set(results.gone), self._roster.job)
+        about = (self._context.settings, roster.peers, set(results.gone), roster.job)
+        return lambda: Evidence({rank: unpack(RankState, state) for rank, state in packed.items()}, *about)
 
-    def _conclude(self, question: Question, evidence: Evidence) -> None:
-        now = self._ledger.clock()
+    def _conclude(self, question: Question, evidence: Evidence, findings: list[Finding]) -> None:
+        now = self._context.now
         self._running = False
         self._rested = now + rest_between_surveys(len(self._roster.ranks))
-        findings = [finding for finding in examine(evidence) if not self._is_said(finding)]
         before, self._first_seen = self._first_seen, {}
         wants_detail = None
-        for finding in findings:
+        for finding in [finding for finding in findings if not self._is_said(finding)]:
             key = (finding.kind, finding.key)
             ripe = self._first_seen.setdefault(key, before.get(key, now)) + finding.patience
             if isinstance(finding.kind, CommandKind):
                 if now >= ripe:
-                    self._order(finding)
+                    self.tell(News(command=command_for(finding)))
                 else:
                     self._due = min(self._due, ripe)
             elif now >= ripe and key in before and self._has_detail(finding, question):
-                self._announce(finding, evidence)
                 if finding.is_fault:
-                    break
+                    self._announce_fault(finding, evidence)
+                    return
+                self._warn(finding, evidence)
             elif wants_detail is None or ripe < wants_detail[0]:
                 wants_detail = ripe, finding
-        else:
-            if wants_detail:
-                ripe, finding = wants_detail
-                self._due = min(self._due, ripe)
-                self._next = Question(self._sample(finding), finding.is_fault)
-            self.tick(now)
+        if wants_detail:
+            ripe, finding = wants_detail
+            self._due = min(self._due, ripe)
+            self._next = Question(self._sample(finding), finding.is_fault)
+        self.tick()
 
     @staticmethod
     def _has_detail(finding: Finding, question: Question) -> bool:
-        return finding.calls[0].rank in question.detailed and question.with_locals >= (finding.is_fault)
+        return finding.calls[0].rank in question.detailed and question.with_locals >= finding.is_fault
 
     def _sample(self, finding: Finding) -> tuple[int, ...]:
         """Choose the ranks whose detail a report needs: all of a small job, a few of each kind of a large one."""
@@ -130,36 +146,25 @@ class Inquiry:
         if not isinstance(finding.kind, WarningKind) or _topic(finding) not in self._said:
             return False
         if finding.kind is WarningKind.EARLY_RETURN:
-            self._order(finding)
+            self.tell(News(command=command_for(finding)))
         return True
 
-    def _announce(self, finding: Finding, evidence: Evidence) -> None:
-        if finding.is_fault:
-            verdict = self._verdicts.reach(finding, evidence)
-            self._tell("verdict", pack(verdict))
-            return
-        self._host.warn(explain_finding(evidence, finding))
-        self._tell("said", _topic(finding))
+    def _announce_fault(self, finding: Finding, evidence: Evidence) -> None:
+        def reached(verdict: Verdict) -> None:
+            self._running = False
+            self.tell(News(verdict))
+
+        self._running = True
+        self._context.effects.append(Compute(partial(reach_verdict, finding, evidence, self._verdicts.latest), reached))
+
+    def _warn(self, finding: Finding, evidence: Evidence) -> None:
+        effects = self._context.effects
+        effects.append(
+            Compute(partial(explain_finding, evidence, finding), lambda report: effects.append(Warn(report)))
+        )
+        self.tell(News(said=_topic(finding)))
         if finding.kind is WarningKind.EARLY_RETURN:
-            self._order(finding)
-
-    def _order(self, finding: Finding) -> None:
-        rank, call = finding.calls[0]
-        if finding.kind is CommandKind.STAND_DOWN:
-            reason = f"the helper's messages are not getting through to or from {name_ranks(finding.suspects)}"
-            self._tell("stand_down", reason)
-        elif finding.kind is CommandKind.UNWRAP:
-            self._tell("unwrap", call.group)
-        else:
-            only = rank if call.is_transfer else None
-            self._tell("settle" if finding.kind is CommandKind.SETTLE else "release", call.channel, call.sequence, only)
-
-    def _tell(self, *order: Any) -> None:
-        # Ranks that have left are told too: one that lingers is waiting for the verdict.
-        self._surveys.tell(self._roster.others(), order, self._roster.leaves() | self._ledger.farewells.keys())
-
-    def note_said(self, topic: int) -> None:
-        remember(self._said, topic, None, _MAX_REMEMBERED)
+            self.tell(News(command=command_for(finding)))
 
 
 def _topic(finding: Finding) -> int:

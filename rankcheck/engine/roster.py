@@ -4,21 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from rankcheck.model import PeerInfo
+from rankcheck.helper import Outbox
+from rankcheck.model import Ending, PeerInfo
 
 
 class Roster:
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
-        self.ranks: Sequence[int] = (rank,)
+    """Who is in the job, and who has left it or does not answer."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.rank = outbox.rank
+        self.ranks: Sequence[int] = (self.rank,)
         self.peers: Mapping[int, PeerInfo] = {}
         self.job = ""
         self.whole = False  # every rank knows every other; after `wrap` on a subgroup they do not
         self.unresponsive: set[int] = set()
+        self.gone = outbox.gone
+        self.cut_off: set[int] = set()  # of those, the ones whose working connection to this rank ended
+        self.farewells: dict[int, bytes] = {}  # the last states of ranks that have left
+        self.own_ending: Ending | None = None
 
-    def add(self, peers: Sequence[PeerInfo], rendezvous: int, whole: bool) -> None:
-        self.peers = {**self.peers, **{peer.rank: peer for peer in peers}}
-        self.ranks = sorted(self.peers)
+    def departed(self) -> set[int]:
+        return self.gone | self.farewells.keys()
+
+    def add(self, peers: Mapping[int, PeerInfo], rendezvous: int, whole: bool) -> None:
+        self.peers = {**self.peers, **peers} if self.peers else peers
+        self.ranks = range(len(self.peers)) if whole else sorted(self.peers)
         self.job = self.job or f"{rendezvous:016x}"[-8:]
         self.whole |= whole
 

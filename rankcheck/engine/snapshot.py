@@ -1,122 +1,100 @@
-"""Write down a rank's books as evidence."""
+"""Write down what a rank knows, as evidence."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 
-from rankcheck.capture import for_reading
-from rankcheck.engine.calls import Call, Group
-from rankcheck.engine.host import Host
-from rankcheck.engine.ledger import Ledger
-from rankcheck.helper import AllGather, Transport
-from rankcheck.model import (
-    BLOCKING,
-    CREATE,
-    DISPUTED,
-    OPEN,
-    CallRecord,
-    GroupRecord,
-    Heard,
-    RankState,
-    Site,
-    SiteRecord,
-    Wait,
-)
+from rankcheck.engine.calls import CallLog
+from rankcheck.engine.collectives import Collectives
+from rankcheck.engine.context import Context
+from rankcheck.engine.divergences import CallsiteDivergences
+from rankcheck.engine.groups import Groups
+from rankcheck.engine.roster import Roster
+from rankcheck.model import BLOCKING, DISPUTED, OPEN, Call, Heard, RankState, Site, SiteRecord, Wait
 
-SURVEYED_HISTORY = 64
+SURVEYED_HISTORY = 64  # calls in a detailed answer; more would make a survey of 64 ranks slow
 _QUEUEING_DOUBT = 30.0  # handing a call to the device may be slow, without waiting for any peer
 _MAX_OPEN_SHOWN = 16  # on each channel, the oldest: a fault shows there first
 
 
-def record_call(call: Call, now: float, heard: Iterable[Heard] = ()) -> CallRecord:
-    request = call.request
-    return CallRecord(
-        serial=call.serial,
-        group=call.group.id,
-        channel=call.channel.id,
-        sequence=call.sequence,
-        body=call.detail or call.body,
-        site=call.site.key,
-        manner=request.manner,
-        status=call.status,
-        age=now - call.time,
-        timeout=call.timeout if not call.completed else None,
-        forwarded=call.forwarded,
-        completed=call.completed,
-        on_device=request.on_device,
-        peer=call.peer,
-        tag=request.tag,
-        offered=call.offered,
-        has_future=call.has_future,
-        heard=(call.counterpart,) if call.counterpart else tuple(heard),
-        handling=call.handling,
-    )
+@dataclass(frozen=True)
+class Snapshot:
+    """A rank's state as far as the engine knows it, and what its process needs in order to add the rest."""
 
-
-def record_group(group: Group) -> GroupRecord:
-    channels = tuple(channel.id for lane, channel in group.channels.items() if lane != CREATE and "/" not in lane)
-    return GroupRecord(group.name, group.spans, group.ending, channels)
-
-
-def record_site(site: Site) -> SiteRecord:
-    return SiteRecord(for_reading(site.frames), site.calls)
+    state: RankState
+    callers: dict[int, bool]  # each thread that has made a call, and whether it is in one now
+    calls: list[Call]  # those in the state
+    last_site: Site | None
+    locals_of: int | None = None  # the thread whose variables are wanted
 
 
 class Snapshots:
-    def __init__(self, ledger: Ledger, gather: AllGather, host: Host, transport: Transport) -> None:
-        self._ledger = ledger
-        self._gather = gather
-        self._host = host
-        self._transport = transport
+    """Takes snapshots."""
 
-    def take(self, history: int = 0, with_locals: bool = False) -> RankState:
+    def __init__(
+        self,
+        context: Context,
+        log: CallLog,
+        groups: Groups,
+        roster: Roster,
+        collectives: Collectives,
+        divergences: CallsiteDivergences,
+    ) -> None:
+        self._context = context
+        self._log = log
+        self._groups = groups
+        self._roster = roster
+        self._collectives = collectives
+        self._divergences = divergences
+
+    def take(self, history: int = 0, with_locals: bool = False) -> Snapshot:
         """Return this rank's state: in detail, if some `history` is asked for."""
-        ledger, now = self._ledger, self._ledger.clock()
-        waits, free_threads = self._host.threads(ledger)
+        log, roster, now = self._log, self._roster, self._context.now
         current = {call.serial: call for call in self._oldest_open()}
-        for caller in list(ledger.callers.values()):
-            if call := caller.waits_for:
+        callers, waits, free_threads = {}, [], []
+        for thread, caller in list(log.callers.items()):
+            call = caller.waits_for
+            callers[thread] = call is not None
+            if call:
                 current[call.serial] = call
-                if not call.stopped_by:
-                    queueing = call.forwarded and call.request.on_device and call.request.manner != BLOCKING
+                if call.stopped_by:
+                    free_threads.append("a thread that is about to raise")
+                else:
+                    queueing = call.forwarded and call.request.on_device and call.request.manner is not BLOCKING
                     doubt = _QUEUEING_DOUBT * queueing
                     waits.append(Wait((call.serial,), now - caller.since, caller.brief, caller.failed, doubt))
-                else:
-                    free_threads.append("a thread that is about to raise")
-        current |= {serial: ledger.open[serial] for wait in waits for serial in wait.serials if serial in ledger.open}
-        recent = list(islice(ledger.history, max(len(ledger.history) - history, 0), None))
-        groups = {*ledger.groups.values(), *ledger.retired, *(call.group for call in (*current.values(), *recent))}
-        records = {serial: record_call(call, now, self._heard(call)) for serial, call in sorted(current.items())}
+        recent = list(islice(log.history, max(len(log.history) - history, 0), None))
+        groups = {*self._groups, *(call.group for call in (*current.values(), *recent))}
+        records = {serial: call.record(now, self._heard(call)) for serial, call in sorted(current.items())}
         state = RankState(
-            rank=ledger.rank,
-            serial=ledger.serial,
+            rank=roster.rank,
+            serial=log.serial,
             counts={channel.id: channel.count for group in groups for channel in group.channels.values()},
-            groups={group.id: record_group(group) for group in groups},
+            groups={group.id: group.record() for group in groups},
             calls=tuple(records.values()),
             waits=tuple(waits),
             free_threads=tuple(free_threads),
-            creations=tuple(creation for creation, _ in ledger.creations),
-            lost=tuple(peer for peer in self._transport.gone & self._transport.cut_off if peer not in ledger.farewells),
-            ending=ledger.ending,
+            creations=tuple(creation for creation, _ in self._groups.creations),
+            lost=tuple(roster.cut_off - roster.farewells.keys()),
+            ending=roster.own_ending,
         )
         if history:
             sites = {call.site for call in (*current.values(), *recent)}
-            sites.update((site for _, site, _ in ledger.splits.values()), (site for _, site in ledger.creations))
+            sites.update(self._divergences.sites(), (site for _, site in self._groups.creations))
             state.detailed = True
-            state.device = self._host.device()
-            state.history = tuple(records.get(call.serial) or record_call(call, now) for call in recent)
-            state.sites = {site.key: record_site(site) for site in sites}
-            state.splits = ledger.split_records()
-            state.stack = () if ledger.ending else self._host.stack()
-            if with_locals and ledger.settings.collect_locals and (call := self._call_in_progress()):
-                state.scopes = self._host.scopes(call.thread)
-        return state
+            state.history = tuple(records.get(call.serial) or call.record(now) for call in recent)
+            state.sites = {site.key: SiteRecord(site.frames, site.calls) for site in sites}
+            state.splits = self._divergences.records()
+        wanted = self._call_in_progress() if history and with_locals and self._context.settings.collect_locals else None
+        last_site = log.history[-1].site if log.history else None
+        return Snapshot(state, callers, list(current.values()), last_site, wanted.thread if wanted else None)
 
     def _oldest_open(self) -> Iterable[Call]:
         shown = Counter[tuple[int, str]]()
-        for call in self._ledger.open.values():
+        for call in self._log.open.values():
             shown[key := (call.channel.id, call.status)] += 1
             if shown[key] <= _MAX_OPEN_SHOWN or call.request.is_transfer:
                 yield call
@@ -124,9 +102,9 @@ class Snapshots:
     def _heard(self, call: Call) -> Iterable[Heard]:
         if call.status not in (OPEN, DISPUTED) or call.request.is_transfer:
             return ()
-        return [Heard(*part) for part in self._gather.heard(call.channel.id, call.sequence)]
+        return self._collectives.gather.heard(call.channel.id, call.sequence)
 
     def _call_in_progress(self) -> Call | None:
         """Return the call that a thread is still in. Once it has moved on, its variables would mislead."""
-        disputed = next((call for call in self._ledger.open.values() if call.status == DISPUTED), None)
-        return next((call for call in self._ledger.awaited() if disputed in (None, call)), None)
+        disputed = next((call for call in self._log.open.values() if call.status is DISPUTED), None)
+        return next((call for call in self._log.awaited() if disputed in (None, call)), None)

@@ -1,7 +1,7 @@
 """Match sends with receives.
 
 Each side tells the other what it has posted, and both pair them in order, for each peer and tag. An
-any-source receive is the exception: only the backend knows which send it takes, so it joins the books when
+any-source receive is the exception: only the backend knows which send it takes, so it is paired when
 it has ended, and later receives with its tag queue behind it. Meanwhile every send that could fill one of
 them is let go.
 """
@@ -12,20 +12,22 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rankcheck.engine.calls import Call
-from rankcheck.engine.ledger import Ledger
+from rankcheck.engine.calls import CallLog
+from rankcheck.engine.context import Context
 from rankcheck.fingerprint import agree
-from rankcheck.helper import GO, TRANSFER, Message, Transport
-from rankcheck.model import CLOSED, Heard
+from rankcheck.helper import Go, Transfer
+from rankcheck.model import AGREE, CLOSE, DIFFER, RELEASE, Call, Heard
 
 _OVERTAKE_SECONDS = 0.3  # the send that a forwarded receive really took may be announced this much later
-_MAX_QUEUED = 2048
+_MAX_QUEUED = 2048  # receives behind one from any source; each tick looks at them all, so checking then stops
 _Key = tuple[int, int, bool]  # channel, tag, and whether this rank is the sender
 _Item = TypeVar("_Item")
 
 
 @dataclass(slots=True)
 class _Theirs:
+    """A peer's send or receive that has no counterpart here yet."""
+
     serial: int
     body: bytes
     site: int
@@ -34,15 +36,16 @@ class _Theirs:
 
 
 class Transfers:
-    def __init__(self, ledger: Ledger, transport: Transport) -> None:
-        self._ledger = ledger
-        self._transport = transport
+    """The sends and receives, of this rank and its peers, that have yet to be paired."""
+
+    def __init__(self, context: Context, log: CallLog) -> None:
+        self._context = context
+        self._log = log
         self._mine: dict[_Key, dict[int, deque[Call]]] = {}
         self._theirs: dict[_Key, dict[int, deque[_Theirs]]] = {}
         self.behind_any_source: dict[_Key, deque[Call]] = {}
 
     def post(self, call: Call) -> None:
-        call.peer = call.request.peer
         key = _key(call)
         if call.peer is None or key in self.behind_any_source:
             self.behind_any_source.setdefault(key, deque()).append(call)
@@ -51,7 +54,7 @@ class Transfers:
             self._announce(call, call.peer)
 
     def received_from(self, call: Call, source: int | None) -> None:
-        """Book an any-source receive that has ended; with no `source`, one that came to nothing."""
+        """Pair an any-source receive that has ended; with no `source`, one that came to nothing."""
         key = _key(call)
         queue = self.behind_any_source.get(key)
         if queue is None or call not in queue:
@@ -59,7 +62,7 @@ class Transfers:
         call.peer = source
         if source is None:
             queue.remove(call)
-            self._ledger.close(call, CLOSED)
+            self._log.move(call, CLOSE)
         while queue and (peer := queue[0].peer) is not None:
             self._announce(queue.popleft(), peer)
         if queue:
@@ -67,20 +70,19 @@ class Transfers:
         else:
             self.behind_any_source.pop(key, None)
 
-    def on_transfer(self, peer: int, message: Message) -> None:
-        _, channel, tag, they_send, serial, body, site = message
-        key = (channel, tag, not they_send)
-        theirs = _Theirs(serial, body, site, self._ledger.clock())
+    def on_transfer(self, peer: int, transfer: Transfer) -> None:
+        key = (transfer.channel, transfer.tag, not transfer.is_send)
+        theirs = _Theirs(transfer.serial, transfer.body, transfer.site, self._context.now)
         if call := _take(self._mine, key, peer):
-            self._judge(call, peer, theirs)
+            self._compare(call, peer, theirs)
             return
         self._theirs.setdefault(key, {}).setdefault(peer, deque()).append(theirs)
         if key in self.behind_any_source:
             self._review(key)
 
-    def on_go(self, peer: int, message: Message) -> None:
-        if call := self._ledger.open.get(message[1]):
-            call.hold_until = 0.0
+    def on_go(self, peer: int, go: Go) -> None:
+        if call := self._log.open.get(go.serial):
+            self._log.move(call, RELEASE)
 
     def others_are_waiting(self) -> bool:
         return bool(self._theirs)
@@ -102,25 +104,27 @@ class Transfers:
         theirs = _take(self._theirs, key, peer)
         if theirs is None:
             self._mine.setdefault(key, {}).setdefault(peer, deque()).append(call)
-        self._send(peer, (TRANSFER, *key, call.serial, call.body, call.site.key))
+        self._send(peer, Transfer(*key, call.serial, call.body, call.site.key))
         if theirs:
-            self._judge(call, peer, theirs)
+            self._compare(call, peer, theirs)
 
-    def _send(self, peer: int, message: Message) -> None:
-        if peer != self._ledger.rank:
-            self._transport.send((peer,), message)
+    def _send(self, peer: int, message: Transfer | Go) -> None:
+        if peer != self._context.rank:
+            self._context.outbox.send((peer,), message)
+        elif isinstance(message, Go):
+            self.on_go(peer, message)
         else:
-            (self.on_go if message[0] == GO else self.on_transfer)(peer, message)
+            self.on_transfer(peer, message)
 
     def _fits(self, call: Call, theirs: _Theirs) -> bool:
-        return agree(frozenset((call.body, theirs.body)), self._ledger.settings.ignore)
+        return agree(frozenset((call.body, theirs.body)), self._context.settings.ignore)
 
-    def _judge(self, call: Call, peer: int, theirs: _Theirs) -> None:
+    def _compare(self, call: Call, peer: int, theirs: _Theirs) -> None:
         if self._fits(call, theirs):
-            self._ledger.close(call)
+            self._log.move(call, AGREE)
         else:
             call.counterpart = Heard(peer, theirs.body, theirs.site)
-            self._ledger.dispute(call)
+            self._log.move(call, DIFFER)
 
     def _review(self, key: _Key) -> None:
         """Give each queued receive a send that it could take, and let both go."""
@@ -132,13 +136,13 @@ class Transfers:
             call.offered = bool(fitting)
             if fitting:
                 peer = min(fitting, key=lambda peer: heads[peer].time)
-                call.hold_until = 0.0
+                self._log.move(call, RELEASE)
                 if not (theirs := offers[peer].popleft()).let_go:
                     theirs.let_go = True
-                    self._send(peer, (GO, theirs.serial))
+                    self._send(peer, Go(theirs.serial))
             elif heads and call is queue[0]:
                 peer = min(heads, key=lambda peer: heads[peer].time)
-                if not call.forwarded or self._ledger.clock() - heads[peer].time > _OVERTAKE_SECONDS:
+                if not call.forwarded or self._context.now - heads[peer].time > _OVERTAKE_SECONDS:
                     self.received_from(call, peer)  # nothing else is on offer, so the backend would pair these
                     return
 

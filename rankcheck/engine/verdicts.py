@@ -1,117 +1,141 @@
-"""A verdict: which calls a fault stops, and how each rank carries that out."""
+"""Carry out a verdict on this rank: publish its report, stop its calls, and end a rank that stays stuck."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable
 
-from rankcheck._records import unpack
-from rankcheck.diagnosis import Evidence, explain_finding
-from rankcheck.engine.calls import Call, Group
+from rankcheck.engine.calls import HISTORY, CallLog
 from rankcheck.engine.collectives import Collectives
-from rankcheck.engine.host import Host
-from rankcheck.engine.ledger import HISTORY, Ledger
+from rankcheck.engine.context import Context, remember
+from rankcheck.engine.effects import Interrupt, Publish, Terminate
+from rankcheck.engine.groups import Groups
+from rankcheck.engine.news import Verdict
+from rankcheck.engine.roster import Roster
 from rankcheck.engine.snapshot import Snapshots
-from rankcheck.model import CLOSED, CREATE, FaultKind, Finding, RankState
+from rankcheck.model import STOP, Call, Group
 from rankcheck.report import Report
 
 _AFTERMATH_SECONDS = 10.0  # a fault this soon after a fatal one is taken to follow from it
-_STUCK_SECONDS = 3.0
-_WATCH_SECONDS = 1.0
-_MAX_REMEMBERED = 64
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    report: Report
-    recoverable: bool = False  # nothing was sent, so the group can be used again
-    round: tuple[int, int] | None = None  # this collective is stopped, on ranks that come to it later too
-    calls: tuple[tuple[int, int], ...] = ()  # these (rank, serial) are stopped
-    groups: tuple[int, ...] = ()  # these refuse all further calls
-    ends_job: bool = False
+_STUCK_SECONDS = 3.0  # time for a woken call to raise, or for the program to abort the group, before it is ended
+_WATCH_SECONDS = 1.0  # time for a rank with wrong data to make a call, in which it raises, before it is ended
+_MAX_REMEMBERED = 64  # a program may catch a mismatch at every step
 
 
 class Verdicts:
-    def __init__(self, ledger: Ledger, collectives: Collectives, snapshots: Snapshots, host: Host) -> None:
+    """The faults that this rank has heard of, and what it still owes the program for them."""
+
+    def __init__(
+        self,
+        context: Context,
+        log: CallLog,
+        groups: Groups,
+        roster: Roster,
+        collectives: Collectives,
+        snapshots: Snapshots,
+    ) -> None:
         self.pending_error: Report | None = None  # concerns this rank, and has not been raised on it
         self.ends_job: Report | None = None
         self.latest: Report | None = None
-        self.stopped_rounds: dict[tuple[int, int], Report] = {}
-        self.to_interrupt: list[Group] = []
-        self._ledger = ledger
+        self._context = context
+        self._log = log
+        self._groups = groups
+        self._roster = roster
         self._collectives = collectives
         self._snapshots = snapshots
-        self._host = host
+        self._queue: deque[Verdict] = deque()  # the first is being published
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._stopped_rounds: dict[tuple[int, int], Report] = {}
         self._published: dict[str, Report] = {}
         self._fatal: list[tuple[float, Report]] = []
+        self._interrupting: set[Group] = set()
         self._stopped_at = 0.0
         self._may_be_stuck_unseen = False
+        self._terminating = False
 
-    def reach(self, finding: Finding, evidence: Evidence) -> Verdict:
-        first = finding.calls[0].call
-        watch = self._ledger.settings.mode == "watch"
-        endings = [evidence.ending(rank, first.group) for rank in finding.suspects if finding.kind is FaultKind.MISSING]
-        follows = self.latest and endings and all(ending and ending.ours for ending in endings)
-        report = self.latest if follows and self.latest else explain_finding(evidence, finding)
-        if finding.kind is FaultKind.TIMEOUT and first.on_device:
-            # The device's watchdog ends the job. Only it knows of extensions, such as Inductor's while compiling.
-            return Verdict(report, recoverable=True)
-        calls = tuple((rank, call.serial) for rank, call in finding.calls if call.is_transfer)
-        unsent = not watch and not any(call.forwarded for _, call in finding.calls)
-        one_channel = len({call.channel for _, call in finding.calls}) == 1
-        if finding.kind is FaultKind.MISMATCH and unsent and first.op != CREATE and one_channel:
-            return Verdict(report, True, None if calls else (first.channel, first.sequence), calls)
-        # When the peer of a send has left, the other pairs of that group are none the worse.
-        groups = () if calls and finding.kind is FaultKind.MISSING else tuple({call.group for _, call in finding.calls})
-        return Verdict(report, calls=calls, groups=groups, ends_job=watch and finding.kind is not FaultKind.TIMEOUT)
+    def receive(self, verdict: Verdict) -> None:
+        """Publish first: once a rank raises, a launcher may kill them all."""
+        self._queue.append(verdict)
+        if len(self._queue) == 1:
+            self._publish(verdict)
 
-    def carry_out(self, verdict: Verdict) -> None:
-        ledger = self._ledger
-        report = self.latest = self._publish(verdict)
-        if verdict.round:
-            remember(self.stopped_rounds, verdict.round, report)
-        if verdict.ends_job and not self.ends_job:
-            self.ends_job = self.pending_error = report
-            self._stopped_at = ledger.clock()
-        for group in ledger.groups.values():
-            if verdict.ends_job or group.id in verdict.groups:
-                group.broken_by = report
-        serials = {serial for rank, serial in verdict.calls if rank == ledger.rank}
-        for call in {*ledger.open.values(), *ledger.awaited()}:
-            named = call.serial in serials or (call.channel.id, call.sequence) == verdict.round
-            if (named or verdict.ends_job or call.group.id in verdict.groups) and not call.stopped_by:
-                self._stop(call, report, verdict)
+    def when_settled(self, then: Callable[[], None]) -> None:
+        """Call `then` once every verdict so far is carried out. A survey must not see that half done."""
+        if self._queue:
+            self._deferred.append(then)
+        else:
+            then()
 
-    def wake_the_stuck(self, now: float) -> None:
-        """Give up on a group after all, if the backend has not failed a send to a rank that left."""
-        for call in self._ledger.awaited():
-            if call.stopped_by and not call.group.broken_by and now - self._stopped_at > _STUCK_SECONDS / 2:
+    def refuses(self, call: Call) -> bool:
+        """Stop a new call if an earlier fault concerns it."""
+        turn = (call.channel.id, call.sequence)
+        call.stopped_by = self.pending_error or call.group.broken_by or self._stopped_rounds.get(turn)
+        if call.stopped_by:
+            self._log.move(call, STOP)
+            if turn not in self._stopped_rounds:
+                call.channel.count -= 1  # the call was never made
+        return call.stopped_by is not None
+
+    def tick(self) -> None:
+        waited = self._context.now - self._stopped_at
+        stuck = [call for call in self._log.awaited() if call.stopped_by]
+        for call in stuck:
+            # The backend has not failed a send to a rank that left, so give up on the group after all.
+            if not call.group.broken_by and waited > _STUCK_SECONDS / 2:
                 call.group.broken_by = call.stopped_by
                 self._interrupt(call.group)
-
-    def must_terminate(self, now: float) -> bool:
-        """Say whether this rank can be ended only by force: it is stuck, or is not coming back to raise."""
-        waited = now - self._stopped_at
-        if self.pending_error and self.ends_job and waited > _WATCH_SECONDS and not self._ledger.ending:
-            return True
-        stuck = any(call.stopped_by for call in self._ledger.awaited())
-        return waited > _STUCK_SECONDS and (stuck or bool(self.pending_error and self._may_be_stuck_unseen))
+        goes_on = self.pending_error and self.ends_job and not self._roster.own_ending and waited > _WATCH_SECONDS
+        stays_stuck = waited > _STUCK_SECONDS and (stuck or (self.pending_error and self._may_be_stuck_unseen))
+        if (goes_on or stays_stuck) and not self._terminating:
+            self._terminating = True
+            self._context.effects.append(Terminate())
 
     def waive(self) -> None:
         """The program has aborted a group, so it is dealing with the fault itself."""
         self.pending_error, self._may_be_stuck_unseen = None, False
-        self.to_interrupt.clear()
 
-    def could_not_interrupt(self) -> None:
-        self._may_be_stuck_unseen = True
+    def _publish(self, verdict: Verdict) -> None:
+        now = self._context.now
+        aftermath = self._fatal and not verdict.recoverable and now - self._fatal[-1][0] < _AFTERMATH_SECONDS
+        if known := self._published.get(verdict.report.id) or (aftermath and self._fatal[-1][1]):
+            self._carry_out(known)
+            return
+
+        def published(report: Report) -> None:
+            remember(self._published, report.id, report, _MAX_REMEMBERED)
+            if not verdict.recoverable:
+                self._fatal.append((now, report))
+            self._carry_out(report)
+
+        # Two leaders may word one fatal fault in two ways; only the first of those is printed.
+        occasion = verdict.report.id if verdict.recoverable else f"fatal{len(self._fatal)}"
+        own, departed = self._snapshots.take(HISTORY, with_locals=True), list(self._roster.farewells.values())
+        self._context.effects.append(Publish(verdict.report, occasion, own, departed, published))
+
+    def _carry_out(self, report: Report) -> None:
+        verdict, self.latest = self._queue.popleft(), report
+        if verdict.round:
+            remember(self._stopped_rounds, verdict.round, report, _MAX_REMEMBERED)
+        if verdict.ends_job and not self.ends_job:
+            self.ends_job = self.pending_error = report
+            self._stopped_at = self._context.now
+        for group in self._groups.live.values():
+            if verdict.ends_job or group.id in verdict.groups:
+                group.broken_by = report
+        serials = {serial for rank, serial in verdict.calls if rank == self._context.rank}
+        for call in {*self._log.open.values(), *self._log.awaited()}:
+            named = call.serial in serials or (call.channel.id, call.sequence) == verdict.round
+            if (named or verdict.ends_job or call.group.id in verdict.groups) and not call.stopped_by:
+                self._stop(call, report, verdict)
+        if self._queue:
+            self._publish(self._queue[0])
+        while self._deferred and not self._queue:
+            self._deferred.popleft()()
 
     def _stop(self, call: Call, report: Report, verdict: Verdict) -> None:
         call.stopped_by = report
-        self._stopped_at = self._ledger.clock()
-        if call.serial in self._ledger.open:
-            self._collectives.close(call, CLOSED)
+        self._stopped_at = self._context.now
+        self._collectives.close(call, STOP)
         if not call.forwarded:
             return
         self.pending_error = report
@@ -121,28 +145,10 @@ class Verdicts:
             self._interrupt(call.group)
 
     def _interrupt(self, group: Group) -> None:
-        if group not in self.to_interrupt:
-            self.to_interrupt.append(group)
+        def interrupted(woken: bool) -> None:
+            self._interrupting.discard(group)
+            self._may_be_stuck_unseen |= not woken
 
-    def _publish(self, verdict: Verdict) -> Report:
-        if known := self._published.get(verdict.report.id):
-            return known
-        now = self._ledger.clock()
-        if self._fatal and not verdict.recoverable and now - self._fatal[-1][0] < _AFTERMATH_SECONDS:
-            return self._fatal[-1][1]
-        # Two leaders may word one fatal fault in two ways; only the first of those is printed.
-        occasion = verdict.report.id if verdict.recoverable else f"fatal{len(self._fatal)}"
-        own = self._snapshots.take(HISTORY, with_locals=True)
-        departed = [unpack(RankState, state) for state in self._ledger.farewells.values()]
-        report = self._host.publish(verdict.report, occasion, [own, *departed])
-        remember(self._published, report.id, report)
-        if not verdict.recoverable:
-            self._fatal.append((now, report))
-        return report
-
-
-def remember(table: dict[_Key, _Value], key: _Key, value: _Value, most: int = _MAX_REMEMBERED) -> None:
-    """Add to a table, and forget its oldest entry if it has more than `most`."""
-    table[key] = value
-    if len(table) > most:
-        del table[next(iter(table))]
+        if group not in self._interrupting:
+            self._interrupting.add(group)
+            self._context.effects.append(Interrupt(group, interrupted))

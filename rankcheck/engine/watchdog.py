@@ -3,53 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from rankcheck.engine.calls import Call
+from rankcheck.engine.calls import CallLog
+from rankcheck.engine.context import Context
 from rankcheck.engine.inquiry import Inquiry, rest_between_surveys
-from rankcheck.engine.ledger import Ledger
 from rankcheck.engine.roster import Roster
-from rankcheck.helper import NUDGE, WIDTH, Message, Transport, family, patience
+from rankcheck.helper import WIDTH, Nudge, family, patience
+from rankcheck.model import RELEASE, Call
 
-_FIRST_LOOK = 0.5
+_FIRST_LOOK = 0.5  # shorter waits are common in healthy jobs
 _FIRST_LOOK_AFTER_A_DEPARTURE = 0.02
-_LONGEST_PAUSE = 2.0
-_LONGEST_OVERDUE_HOLD = 10.0
-_MAX_TURNS = 1024
+_LONGEST_PAUSE = 2.0  # between surveys while a wait lasts, so that a later fault is still found in seconds
+_LONGEST_OVERDUE_HOLD = 10.0  # past its timeout, for the verdict to come; then the backend gets the call
+_MAX_TURNS = 1024  # each new move from one device group to another costs a survey
+
+
+class _Nudged(NamedTuple):
+    """A request for a survey that has not been met yet."""
+
+    time: float
+    superior: int
+    urgent: bool
+    members: Sequence[int]
 
 
 class Watchdog:
-    def __init__(self, ledger: Ledger, roster: Roster, transport: Transport, inquiry: Inquiry) -> None:
-        self._ledger = ledger
+    """Watches this rank's calls and waits, and asks for a survey when one lasts too long."""
+
+    def __init__(self, context: Context, log: CallLog, roster: Roster, inquiry: Inquiry) -> None:
+        self._context = context
+        self._log = log
         self._roster = roster
-        self._transport = transport
         self._inquiry = inquiry
         self._asked_at = -_LONGEST_PAUSE
-        self._nudged: tuple[float, int, bool, Sequence[int]] | None = None  # when, whom, urgently, among whom
+        self._nudged: _Nudged | None = None
         self._last_on_device: Call | None = None
         self._turns: set[tuple[int, int]] = set()
         self._order_check_at: float | None = None
-        ledger.alarm = lambda call: self.want(True, call.group.members)
 
     def was_asked(self, leader: int) -> None:
-        self._asked_at = self._ledger.clock()
+        self._asked_at = self._context.now
         self._nudged = None
         self._roster.unresponsive.discard(leader)
 
     def want(self, urgent: bool, members: Sequence[int] = (), detailed: bool = False) -> None:
-        if self._nudged and self._nudged[2] >= urgent and not detailed:
+        if self._nudged and self._nudged.urgent >= urgent and not detailed:
             return
         superior = self._superior(members)
         if superior is None:
             self._inquiry.request(urgent, detailed)
         else:
-            self._nudged = (self._ledger.clock(), superior, urgent, members)
-            self._transport.send((superior,), (NUDGE, urgent, detailed))
+            self._nudged = _Nudged(self._context.now, superior, urgent, members)
+            self._context.outbox.send((superior,), Nudge(urgent, detailed))
 
-    def on_nudge(self, peer: int, message: Message) -> None:
-        self.want(message[1], detailed=message[2])
+    def on_nudge(self, peer: int, nudge: Nudge) -> None:
+        self.want(nudge.urgent, detailed=nudge.detailed)
 
     def on_departure(self, peer: int, killed: bool) -> None:
-        if self._nudged and self._nudged[1] == peer:
+        if self._nudged and self._nudged.superior == peer:
             self._nudge_again()
         needed = next((call for call, _ in self._watched() if peer in call.group.members), None)
         if needed or (killed and self._roster.whole):  # in a tree, those who wait may not have noticed
@@ -68,14 +80,14 @@ class Watchdog:
         if self._order_check_at and now > self._order_check_at and self._last_on_device:
             self._order_check_at = None
             self.want(False, self._last_on_device.group.members, detailed=True)
-        if self._nudged and now - self._nudged[0] > self._patience_with_superior():
-            self._roster.unresponsive.add(self._nudged[1])
+        if self._nudged and now - self._nudged.time > self._patience_with_superior():
+            self._roster.unresponsive.add(self._nudged.superior)
             self._nudge_again()
         for call, since in self._watched():
             age, timeout = now - since, call.timeout if now - since > _FIRST_LOOK else None
             if timeout and age > timeout + (0 if call.request.on_device else _LONGEST_OVERDUE_HOLD):
-                call.hold_until = 0.0  # no verdict has come, so leave it to the backend
-            marks = [since + self._first_look(call), since + self._ledger.settings.warn_after]
+                self._log.move(call, RELEASE)  # no verdict has come, so leave it to the backend
+            marks = [since + self._first_look(call), since + self._context.settings.warn_after]
             marks += [since + timeout] if timeout else []
             if age > _FIRST_LOOK:
                 marks.append(self._asked_at + min(max(age / 2, _FIRST_LOOK), _LONGEST_PAUSE))
@@ -83,36 +95,36 @@ class Watchdog:
                 self.want(False, call.group.members)
 
     def _watched(self) -> Iterator[tuple[Call, float]]:
-        for caller in list(self._ledger.callers.values()):
+        for caller in list(self._log.callers.values()):
             if (call := caller.waits_for) and not call.stopped_by:
                 yield call, caller.since
-        unsettled = self._ledger.open.values()
+        unsettled = self._log.open.values()
         for calls in (unsettled, reversed(unsettled)):
             if call := next((call for call in calls if call.must_be_matched), None):
                 yield call, call.time
 
     def _first_look(self, call: Call) -> float:
-        departed = self._ledger.farewells.keys() | self._transport.gone
+        departed = self._roster.departed()
         needed = call.group.members if call.peer is None else (call.peer,)
         return _FIRST_LOOK_AFTER_A_DEPARTURE if departed and not departed.isdisjoint(needed) else _FIRST_LOOK
 
     def _nudge_again(self) -> None:
         if nudged := self._nudged:
             self._nudged = None
-            self.want(nudged[2], nudged[3])
+            self.want(nudged.urgent, nudged.members)
 
     def _ancestors(self) -> tuple[int, ...]:
-        return family(self._ledger.rank, self._roster.ranks).ancestors if self._roster.whole else ()
+        return family(self._context.rank, self._roster.ranks).ancestors if self._roster.whole else ()
 
     def _superior(self, members: Sequence[int]) -> int | None:
         """Return the next rank up that can be expected to answer, or None if this one should lead."""
         lowest = self._roster.ranks[:WIDTH] if self._roster.whole else sorted(members)[:WIDTH]
-        away = (self._transport.gone, self._ledger.farewells, self._roster.unresponsive)
-        ranks = (rank for rank in (*self._ancestors(), *lowest) if rank < self._ledger.rank)
+        away = (self._roster.gone, self._roster.farewells, self._roster.unresponsive)
+        ranks = (rank for rank in (*self._ancestors(), *lowest) if rank < self._context.rank)
         return next((rank for rank in ranks if not any(rank in some for some in away)), None)
 
     def _patience_with_superior(self) -> float:
         # Ranks nearer the top give up first, so that a frozen leader gets one successor and not thousands.
         size = len(self._roster.ranks)
-        place = 0.4 * len(self._ancestors()) + 0.02 * min(self._ledger.rank, WIDTH)
+        place = 0.4 * len(self._ancestors()) + 0.02 * min(self._context.rank, WIDTH)
         return rest_between_surveys(size) + patience(size - 1) + place

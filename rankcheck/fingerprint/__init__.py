@@ -2,13 +2,14 @@
 
 from rankcheck.fingerprint.comparison import Difference, Value, agree, diff, diff_transfer, find_suspects, shared
 from rankcheck.fingerprint.model import CollectiveFingerPrint, Splits, from_bytes, to_bytes
-from rankcheck.fingerprint.rules import ROOTED_OPS, Arguments, TensorMeta, describe_call, memory_order
+from rankcheck.fingerprint.rules import ROOTED_OPS, Arguments, BufferRules, TensorMeta, describe_call, memory_order
 from rankcheck.fingerprint.splits import MODULUS, checksum
 
 __all__ = [
     "MODULUS",
     "ROOTED_OPS",
     "Arguments",
+    "BufferRules",
     "CollectiveFingerPrint",
     "Difference",
     "Splits",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape, Splits
@@ -21,6 +21,17 @@ class TensorMeta(NamedTuple):
 
 
 @dataclass(frozen=True)
+class BufferRules:
+    """How a backend treats its buffers, where that changes what ranks must agree on."""
+
+    copies_inputs: bool = False  # of gathers and coalesced calls, so their strides do not matter
+    copies_even_all_gather: bool = False
+    uneven_gather: bool = False
+    reduce_scatter_forms_differ: bool = False  # the list form runs as one all-reduce for each member
+    one_dtype_in_all_to_all: bool = False  # even on a rank that sends nothing to some peer
+
+
+@dataclass(frozen=True)
 class Arguments:
     """A call's arguments, in no library's terms."""
 
@@ -32,7 +43,7 @@ class Arguments:
     reduce_op: str | None = None
     send_splits: Sequence[int] = ()
     receive_splits: Sequence[int] = ()
-    backend: str = ""
+    backend: BufferRules = field(default_factory=BufferRules)
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> str:
@@ -64,8 +75,8 @@ def _parts(op: str, call: Arguments, raw: Sequence[TensorMeta], **more: Any) -> 
     return CollectiveFingerPrint(op=op, root=call.root, reduce_op=call.reduce_op, **(values | more))
 
 
-def _unless_gloo_copies(call: Arguments) -> Sequence[TensorMeta]:
-    if call.backend != "gloo":
+def _unless_copied(call: Arguments) -> Sequence[TensorMeta]:
+    if not call.backend.copies_inputs:
         return call.tensors
     return [t if t.layout == "sparse" else t._replace(layout=CONTIGUOUS) for t in call.tensors]
 
@@ -85,16 +96,18 @@ def _in_place(form: str, call: Arguments) -> CollectiveFingerPrint:
 
 
 def _flattened(form: str, call: Arguments) -> CollectiveFingerPrint:
-    return _parts(form.removesuffix("_coalesced").removesuffix("_into_tensor"), call, _unless_gloo_copies(call))
+    return _parts(form.removesuffix("_coalesced").removesuffix("_into_tensor"), call, _unless_copied(call))
 
 
 def _all_gather(form: str, call: Arguments) -> CollectiveFingerPrint:
     uneven = _each_members_shape(call)
-    return _parts(form, call, () if call.backend == "nccl" and not uneven else _unless_gloo_copies(call), **uneven)
+    return _parts(
+        form, call, () if call.backend.copies_even_all_gather and not uneven else _unless_copied(call), **uneven
+    )
 
 
 def _gather(form: str, call: Arguments) -> CollectiveFingerPrint:
-    return _parts(form, call, _unless_gloo_copies(call), **({"shapes": ()} if call.backend == "ucc" else {}))
+    return _parts(form, call, _unless_copied(call), **({"shapes": ()} if call.backend.uneven_gather else {}))
 
 
 def _reduce_scatter(form: str, call: Arguments) -> CollectiveFingerPrint:
@@ -102,8 +115,7 @@ def _reduce_scatter(form: str, call: Arguments) -> CollectiveFingerPrint:
 
 
 def _reduce_scatter_tensor(form: str, call: Arguments) -> CollectiveFingerPrint:
-    # Gloo runs the list form as one all-reduce for each member, so there the two forms do not pair.
-    return _parts(form if call.backend == "gloo" else "reduce_scatter", call, call.whole)
+    return _parts(form if call.backend.reduce_scatter_forms_differ else "reduce_scatter", call, call.whole)
 
 
 def _all_to_all(form: str, call: Arguments) -> CollectiveFingerPrint:
@@ -111,7 +123,7 @@ def _all_to_all(form: str, call: Arguments) -> CollectiveFingerPrint:
     first = Arguments(call.rank, call.size, call.tensors[:1])
     # An empty tensor is a placeholder of any dtype, and NCCL allows one dtype for each peer.
     dtypes = tuple({tensor.dtype for tensor in (*call.tensors, *call.whole) if 0 not in tensor.shape})
-    alike = len(dtypes) == 1 and (call.backend == "gloo" or 0 not in sends)
+    alike = len(dtypes) == 1 and (call.backend.one_dtype_in_all_to_all or 0 not in sends)
     return _parts(form, first, (), shapes=(), dtypes=dtypes if alike else (), splits=Splits(sends, expects))
 
 

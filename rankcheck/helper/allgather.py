@@ -3,79 +3,58 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from rankcheck.fingerprint import MODULUS
-from rankcheck.helper.transport import DOWN, SHARE, UP, WITNESS, Message, Transport
-from rankcheck.helper.tree import family
+from rankcheck.helper.messages import Down, Outbox, Runs, Share, Up, Witness
+from rankcheck.helper.tree import Route
+from rankcheck.model import Heard
 
-MAX_DIRECT = 8  # in a larger group, a message to every member costs more than the tree's extra hops
-MAX_ROUNDS = 8192
-_MAX_SITES = 4
-
-Runs = tuple[tuple[int, int], ...]  # group ranks, as (start, stop)
-
-
-class Fold(NamedTuple):
-    bodies: dict[bytes, Runs]
-    sites: dict[int, int]  # a few of the call sites, each with a global rank that called from it
-    checksum: int
-
-
-class Route:
-    """Whom one rank talks to in the all-gathers of one group."""
-
-    __slots__ = ("children", "direct", "members", "parent", "position")
-
-    def __init__(self, rank: int, members: Sequence[int]) -> None:
-        self.members = members
-        self.position = members.index(rank)
-        self.direct = len(members) <= MAX_DIRECT
-        if self.direct:
-            self.parent: tuple[int, ...] = ()
-            self.children = tuple(member for member in members if member != rank)
-        else:
-            ancestors, self.children = family(self.position, members)
-            self.parent = ancestors[:1]
+MAX_ROUNDS = 8192  # a peer that is further ahead than this is not listened to, so memory stays bounded
+_MAX_SITES = 4  # enough to notice that call sites differ, without a message growing with the job
 
 
 class Round:
     """One all-gather. It exists from the first word of it, which may come before this rank's own call."""
 
     __slots__ = ("own", "owner", "parts", "route")
+    own: Share
 
     def __init__(self) -> None:
-        self.parts: dict[int, Message] = {}
-        self.own: Message = ()
+        self.parts: dict[int, Share | Up] = {}
         self.owner: Any = None
-        self.route: Route | None = None
+        self.route: Route | None = None  # set while this rank takes part
 
 
 class AllGather:
-    """`done(owner, None)` means that all shares were equal. `differ` is early word that some are not."""
+    """Runs the rounds of every channel.
+
+    `done(owner, fold)` is called when a round ends, with None if all shares were equal. `differ(owner, bodies)`
+    is early word that some are not.
+    """
 
     def __init__(
         self,
-        transport: Transport,
-        done: Callable[[Any, Fold | None], None],
+        outbox: Outbox,
+        done: Callable[[Any, Up | None], None],
         differ: Callable[[Any, Collection[bytes]], None],
         witnessed: bool,
     ) -> None:
         self.rounds: dict[tuple[int, int], Round] = {}
-        self._transport = transport
+        self._outbox = outbox
         self._done = done
         self._differ = differ
         self._witnessed = witnessed  # a rank may die of its call, so a copy must have left by then
-        self._witness: deque[tuple[int, Message]] = deque(maxlen=256)
+        self._witnesses: deque[tuple[int, Witness]] = deque(maxlen=256)
 
-    def contribute(self, route: Route, share: Message, owner: Any) -> None:
-        """Add this rank's share: (SHARE, channel, sequence, body, site, checksum, detail)."""
+    def contribute(self, route: Route, share: Share, owner: Any) -> None:
+        """Add this rank's share to its round."""
+        key = (share.channel, share.sequence)
         if route.direct:
-            self._transport.send(route.children, share)
+            self._outbox.send(route.children, share)
         elif self._witnessed and route.children:
-            self._transport.send(route.parent or route.children[:1], (WITNESS, *share[1:6], None))
-        key = share[1:3]
+            self._outbox.send(route.parent or route.children[:1], Witness(*key, share.body, share.site))
         entry = self.rounds.get(key)
         if entry is None:
             entry = self.rounds[key] = Round()
@@ -83,91 +62,91 @@ class AllGather:
         if entry.parts or not route.children:
             self._advance(key, entry, route)
 
-    def on_part(self, peer: int, message: Message) -> None:
-        """Handle SHARE and UP."""
-        key = message[1:3]
+    def on_part(self, peer: int, part: Share | Up) -> None:
+        key = (part.channel, part.sequence)
         entry = self.rounds.get(key)
         if entry is None:
             if len(self.rounds) >= MAX_ROUNDS:
-                return  # the peer is far ahead; our own call will be counted as not compared
+                return  # our own call will be counted as not compared
             entry = self.rounds[key] = Round()
-        entry.parts[peer] = message
+        entry.parts[peer] = part
         if entry.route:
             self._advance(key, entry, entry.route)
 
-    def on_down(self, peer: int, message: Message) -> None:
-        entry = self.rounds.get(message[1:3])
+    def on_down(self, peer: int, down: Down) -> None:
+        entry = self.rounds.get((down.channel, down.sequence))
         if entry and entry.route:
-            self._finish(message[1:3], entry, entry.route, Fold(*message[3]))
+            self._finish(entry, entry.route, down)
 
-    def on_witness(self, peer: int, message: Message) -> None:
-        self._witness.append((peer, message))
+    def on_witness(self, peer: int, witness: Witness) -> None:
+        self._witnesses.append((peer, witness))
 
     def discard(self, channel: int, sequence: int) -> None:
         self.rounds.pop((channel, sequence), None)
 
-    def heard(self, channel: int, sequence: int) -> Iterator[tuple[int, bytes, int]]:
-        """Yield (rank, fingerprint, site) for what the neighbours said of their own part in a round."""
+    def heard(self, channel: int, sequence: int) -> Iterator[Heard]:
+        """Yield what the neighbours said of their own part in a round."""
         entry = self.rounds.get((channel, sequence))
-        for peer, part in (*(entry.parts.items() if entry else ()), *self._witness):
-            if part[1:3] != (channel, sequence):
-                continue
-            if part[0] == UP:  # a subtree's head folds itself in first
-                yield peer, next(iter(part[3][0])), next(iter(part[3][1]), 0)
-            else:
-                yield peer, part[6] or part[3], part[4]
+        for peer, part in entry.parts.items() if entry else ():
+            if isinstance(part, Share):
+                yield Heard(peer, part.detail or part.body, part.site)
+            else:  # the head of a subtree folds itself in first
+                yield Heard(peer, next(iter(part.bodies)), next(iter(part.sites), 0))
+        for peer, witness in self._witnesses:
+            if (witness.channel, witness.sequence) == (channel, sequence):
+                yield Heard(peer, witness.body, witness.site)
 
     def _advance(self, key: tuple[int, int], entry: Round, route: Route) -> None:
         own, parts = entry.own, entry.parts
         complete = len(parts) >= len(route.children)
-        if route.direct:
-            body, site = own[3], own[4]
+        if route.direct:  # the usual case, in which all shares are the same, needs no folding
             for part in parts.values():
-                if part[3] != body or part[4] != site:
+                if part != own:
                     break
             else:
                 if not complete:
                     return
-                if not own[5]:
+                if not own.checksum:
                     del self.rounds[key]
                     self._done(entry.owner, None)
                     return
-        fold = _merge(_as_fold(rank, part, route) for rank, part in ((self._transport.rank, own), *parts.items()))
+        fold = _merge(key, (_as_fold(rank, part, route) for rank, part in ((self._outbox.rank, own), *parts.items())))
         if complete and not route.parent:
-            self._finish(key, entry, route, fold)
+            self._finish(entry, route, fold)
             return
         if complete:
-            self._transport.send(route.parent, (UP, *key, fold))
+            self._outbox.send(route.parent, fold)
         if len(fold.bodies) > 1:
             self._differ(entry.owner, fold.bodies)
 
-    def _finish(self, key: tuple[int, int], entry: Round, route: Route, fold: Fold) -> None:
+    def _finish(self, entry: Round, route: Route, fold: Up) -> None:
         if not route.direct:
-            self._transport.send(route.children, (DOWN, *key, fold))
+            self._outbox.send(route.children, Down(*fold))
         # The round stays until its owner discards it: after a mismatch its parts are evidence.
         entry.route = None
         self._done(entry.owner, fold)
 
 
-def _as_fold(rank: int, part: Message, route: Route) -> Fold:
-    if part[0] != SHARE:
-        return Fold(*part[3])
+def _as_fold(rank: int, part: Share | Up, route: Route) -> Up:
+    if isinstance(part, Up):
+        return part
     position = route.members.index(rank) if route.direct else route.position
-    return Fold({part[3]: ((position, position + 1),)}, {part[4]: rank} if part[4] else {}, part[5])
+    bodies: dict[bytes, Runs] = {part.body: ((position, position + 1),)}
+    return Up(part.channel, part.sequence, bodies, {part.site: rank} if part.site else {}, part.checksum)
 
 
-def _merge(folds: Iterable[Fold]) -> Fold:
+def _merge(key: tuple[int, int], folds: Iterable[Up]) -> Up:
     runs: dict[bytes, list[tuple[int, int]]] = {}
     sites: dict[int, int] = {}
-    checksum = 0
+    total = 0
     for fold in folds:
         for body, more in fold.bodies.items():
             runs.setdefault(body, []).extend(more)
         for site, rank in fold.sites.items():
             if site in sites or len(sites) < _MAX_SITES:
                 sites[site] = min(rank, sites.get(site, rank))
-        checksum += fold.checksum
-    return Fold({body: _joined(some) for body, some in runs.items()}, sites, checksum % MODULUS)
+        total += fold.checksum
+    return Up(*key, {body: _joined(some) for body, some in runs.items()}, sites, total % MODULUS)
 
 
 def _joined(runs: list[tuple[int, int]]) -> Runs:

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rankcheck._ranks import from_spans, to_spans
-from rankcheck.helper.transport import ANSWER, ASK, TELL, Message, Transport
+from rankcheck.helper.messages import Answer, Ask, Outbox, Tell
 from rankcheck.helper.tree import branches, height
 
-_SECONDS_PER_LEVEL = 0.5
+_SECONDS_PER_LEVEL = 0.5  # a rank that takes longer counts as silent, and the next survey goes around it
 _SECONDS_PER_RANK = 0.01
 
 
 @dataclass
 class Results:
+    """What a survey found."""
+
     answers: dict[int, Any] = field(default_factory=dict)
     gone: set[int] = field(default_factory=set)
     silent: set[int] = field(default_factory=set)  # the ranks below these were not asked
@@ -24,6 +26,8 @@ class Results:
 
 @dataclass
 class _Open:
+    """A survey, or this rank's part of one, that waits for answers."""
+
     question: Any
     avoid: Collection[int]
     deadline: float
@@ -38,14 +42,16 @@ def patience(count: int) -> float:
 
 
 class Surveys:
+    """`answer(question, reply)` gives this rank's answer, now or later. `hear(news)` takes what is told."""
+
     def __init__(
         self,
-        transport: Transport,
+        outbox: Outbox,
         clock: Callable[[], float],
-        answer: Callable[[Any], Any],
-        hear: Callable[[Any], None],
+        answer: Callable[[Any, Callable[[Any], None]], None],
+        hear: Callable[[bytes], None],
     ) -> None:
-        self._transport = transport
+        self._outbox = outbox
         self._clock = clock
         self._answer = answer
         self._hear = hear
@@ -58,36 +64,32 @@ class Surveys:
         number = next(self._numbers)
         self._open[number] = survey
         self._delegate(number, survey, ranks)
-        survey.results.answers[self._transport.rank] = self._answer(question)
-        self._finish_if_complete(number)
+        rank = self._outbox.rank
+        survey.awaited[rank] = ()
+        self._answer(question, lambda answer: self.on_answer(rank, Answer(number, {rank: answer}, (), ())))
 
-    def tell(self, ranks: Sequence[int], news: Any, avoid: Collection[int]) -> None:
+    def tell(self, ranks: Sequence[int], news: bytes, avoid: Collection[int]) -> None:
         """Pass news to the other `ranks`, and then hear it here."""
         for head, below in self._heads(ranks, avoid):
-            self._transport.send((head,), (TELL, news, to_spans(below), _among(avoid, below)))
+            self._outbox.send((head,), Tell(news, to_spans(below), _among(avoid, below)))
         self._hear(news)
 
-    def on_ask(self, peer: int, message: Message) -> None:
-        _, number, question, below, avoid = message
-
+    def on_ask(self, peer: int, ask: Ask) -> None:
         def reply(results: Results) -> None:
-            answer = (ANSWER, number, results.answers, list(results.gone), list(results.silent))
-            self._transport.send((peer,), answer)
+            self._outbox.send((peer,), Answer(ask.number, results.answers, list(results.gone), list(results.silent)))
 
-        self.ask(from_spans(below), question, frozenset(avoid), reply)
+        self.ask(from_spans(ask.below), ask.question, frozenset(ask.avoid), reply)
 
-    def on_answer(self, peer: int, message: Message) -> None:
-        _, number, answers, gone, silent = message
-        survey = self._open.get(number)
+    def on_answer(self, peer: int, answer: Answer) -> None:
+        survey = self._open.get(answer.number)
         if survey and survey.awaited.pop(peer, None) is not None:
-            survey.results.answers.update(answers)
-            survey.results.gone.update(gone)
-            survey.results.silent.update(silent)
-            self._finish_if_complete(number)
+            survey.results.answers.update(answer.answers)
+            survey.results.gone.update(answer.gone)
+            survey.results.silent.update(answer.silent)
+            self._finish_if_complete(answer.number)
 
-    def on_tell(self, peer: int, message: Message) -> None:
-        _, news, below, avoid = message
-        self.tell(from_spans(below), news, frozenset(avoid))
+    def on_tell(self, peer: int, tell: Tell) -> None:
+        self.tell(from_spans(tell.below), tell.news, frozenset(tell.avoid))
 
     def on_gone(self, peer: int) -> None:
         for number, survey in list(self._open.items()):
@@ -97,24 +99,25 @@ class Surveys:
                 self._finish_if_complete(number)
 
     def tick(self, now: float) -> None:
-        for number in [number for number, survey in self._open.items() if now > survey.deadline]:
+        answered = (item for item in self._open.items() if self._outbox.rank not in item[1].awaited)
+        for number in [number for number, survey in answered if now > survey.deadline]:
             survey = self._open.pop(number)
             survey.results.silent.update(survey.awaited)
             survey.done(survey.results)
 
     def _delegate(self, number: int, survey: _Open, ranks: Sequence[int]) -> None:
         for head, below in self._heads(ranks, survey.avoid):
-            if head in self._transport.gone:
+            if head in self._outbox.gone:
                 survey.results.gone.add(head)
             else:
                 survey.awaited[head] = below
-                ask = (ASK, number, survey.question, to_spans(below), _among(survey.avoid, below))
-                self._transport.send((head,), ask)
+                ask = Ask(number, survey.question, to_spans(below), _among(survey.avoid, below))
+                self._outbox.send((head,), ask)
 
     def _heads(self, ranks: Sequence[int], avoid: Collection[int]) -> Iterator[tuple[int, Sequence[int]]]:
         for branch in branches(ranks):
             for index, head in enumerate(branch):
-                if head not in avoid and head not in self._transport.gone:
+                if head not in avoid and head not in self._outbox.gone:
                     yield head, branch[index + 1 :]
                     break
                 yield head, ()

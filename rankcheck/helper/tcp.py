@@ -17,7 +17,7 @@ import msgpack
 
 from rankcheck.helper.addresses import LOOPBACK, Choice, is_loopback, listen
 from rankcheck.helper.link import Link
-from rankcheck.helper.transport import GUEST, WELCOME, Message, Receiver
+from rankcheck.helper.transport import GUEST, WELCOME, Events, Message, Receiver
 from rankcheck.model import Endpoint
 
 _GREETING = struct.Struct("<16si")  # the listener's token, and the caller's rank
@@ -30,8 +30,6 @@ _SHORTEST_SPIN_PAUSE = 0.02
 _LONGEST_SPIN_PAUSE = 10.0
 _READ, _READ_OR_WRITE = select.POLLIN, select.POLLIN | select.POLLOUT
 
-Events = list[tuple[int, int]]
-
 
 def greeting(endpoint: Endpoint, rank: int) -> bytes:
     """Return the bytes with which `rank` opens a connection to `endpoint`."""
@@ -41,9 +39,11 @@ def greeting(endpoint: Endpoint, rank: int) -> bytes:
 class TcpTransport:
     """Not thread-safe, except that one thread may be in `wait` while another does anything else."""
 
-    def __init__(self, rank: int, receiver: Receiver, most_unsent_bytes: int | None = None) -> None:
+    receiver: Receiver  # set by whoever reads it
+
+    def __init__(self, rank: int, most_unsent_bytes: int | None = None) -> None:
         self.rank = rank
-        self.receiver = receiver
+        self.endpoint: Endpoint | None = None  # this rank's own, once it listens
         self.endpoints: dict[int, Endpoint] = {}
         self.gone: set[int] = set()
         self.cut_off: set[int] = set()
@@ -73,7 +73,8 @@ class TcpTransport:
             listener.setblocking(False)
             self._listeners[listener.fileno()] = listener
             self._poller.register(listener, _READ)
-        return Endpoint(choice.advertised, listener.getsockname()[1], self._token)
+        self.endpoint = Endpoint(choice.advertised, listener.getsockname()[1], self._token)
+        return self.endpoint
 
     def keep_to_loopback(self) -> None:
         """Stop listening on the network, if there is a listener on loopback too."""

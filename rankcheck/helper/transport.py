@@ -6,27 +6,18 @@ from collections.abc import Iterable
 from typing import Any, Final, Protocol
 
 Message = tuple[Any, ...]
-"""Anything that msgpack carries. The first item is one of the kinds below."""
+"""Anything that msgpack carries. The first item is a number that says what kind of message it is."""
+
+Events = list[tuple[int, int]]  # (file descriptor, what it is ready for)
 
 WELCOME: Final = 0  # the transport's own: a connection was admitted
-SHARE: Final = 1  # all-gather: one rank's fingerprint, to every member of a small group
-UP: Final = 2  # all-gather: a subtree's folded fingerprints
-DOWN: Final = 3  # all-gather: the whole group's
-WITNESS: Final = 4  # all-gather: a copy that outlives its sender
-ASK: Final = 5  # survey
-ANSWER: Final = 6
-TELL: Final = 7
-TRANSFER: Final = 8  # a send or a receive was posted
-GO: Final = 9  # an any-source receive could take this send
-NUDGE: Final = 10  # please start a survey
-FAREWELL: Final = 11
-OFF: Final = 12  # checking has stopped
-STATUS: Final = 13  # between `rankcheck status` and a rank
 
 GUEST: Final = -1  # the rank given by a client that is no part of the job
 
 
 class Receiver(Protocol):
+    """Is told what a transport has read."""
+
     def on_message(self, peer: int, message: Message) -> None:
         """Handle a message. Those from one peer arrive in the order in which it sent them."""
 
@@ -38,7 +29,10 @@ class Receiver(Protocol):
 
 
 class Transport(Protocol):
+    """One rank's connections to the others."""
+
     rank: int
+    receiver: Receiver
     gone: set[int]
     cut_off: set[int]  # a working connection to these has ended
 
@@ -47,3 +41,24 @@ class Transport(Protocol):
 
     def connected(self) -> list[int]:
         """Return the peers to which a connection is open."""
+
+    def wait(self, seconds: float, imminent: bool = False) -> Events:
+        """Wait until something can be read. If that is `imminent`, going to sleep may not be worth it."""
+
+    def everything(self) -> Events:
+        """Return events that make `serve` try every connection."""
+
+    def serve(self, events: Events) -> None:
+        """Read and write what `wait` found ready, and tell the receiver."""
+
+    def tidy(self) -> None:
+        """Do what depends on time passing."""
+
+    def expect_end(self, peer: int) -> None:
+        """Take the end of this peer's connection as the end of its process."""
+
+    def has_unsent(self) -> bool:
+        """Say whether some message has yet to leave this host."""
+
+    def close(self) -> None:
+        """End every connection."""

@@ -31,3 +31,23 @@ def family(position: int, ranks: Sequence[int]) -> Family:
 def height(count: int) -> int:
     """Return how many levels it takes to reach `count` ranks below a node."""
     return 0 if count <= 0 else 1 + height(-(-count // WIDTH) - 1)
+
+
+MAX_DIRECT = 8  # in a larger group, a message to every member costs more than the tree's extra hops
+
+
+class Route:
+    """Whom one rank talks to in the all-gathers of one group."""
+
+    __slots__ = ("children", "direct", "members", "parent", "position")
+
+    def __init__(self, rank: int, members: Sequence[int]) -> None:
+        self.members = members
+        self.position = members.index(rank)
+        self.direct = len(members) <= MAX_DIRECT
+        if self.direct:
+            self.parent: tuple[int, ...] = ()
+            self.children = tuple(member for member in members if member != rank)
+        else:
+            ancestors, self.children = family(self.position, members)
+            self.parent = ancestors[:1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from rankcheck.fingerprint import Difference
@@ -30,7 +30,7 @@ class WarningKind(Enum):
     EARLY_RETURN = auto()  # the program relies on a call returning before every rank has made it
 
 
-class CommandKind(Enum):
+class CommandKind(IntEnum):
     """Something that the ranks must do, because the check itself is in the job's way."""
 
     RELEASE = auto()  # forward a call that is held

@@ -9,17 +9,7 @@ from typing import Final
 from rankcheck._ranks import Spans, from_spans
 from rankcheck.fingerprint import ROOTED_OPS, CollectiveFingerPrint, from_bytes
 from rankcheck.model.frames import Frame
-
-# How a call behaves when it is not checked.
-BLOCKING: Final = "blocking"  # the host waits for it
-ASYNC: Final = "async"  # it returns a handle
-STREAM: Final = "stream"  # it returns at once, and later work on the device waits for it
-
-# How far its check has come.
-OPEN: Final = "open"
-AGREED: Final = "agreed"
-DISPUTED: Final = "disputed"
-CLOSED: Final = "closed"  # reported, abandoned or dropped
+from rankcheck.model.states import BLOCKING, OPEN, Manner, Status
 
 CREATE: Final = "new_group"
 MONITORED_BARRIER: Final = "monitored_barrier"  # names the missing ranks itself, so it keeps its own error
@@ -28,6 +18,8 @@ TRANSFERS: Final = ("send", "recv")
 
 @dataclass(frozen=True)
 class SiteRecord:
+    """A call site."""
+
     frames: tuple[Frame, ...] = ()  # innermost first
     calls: int = 0  # how many this rank has made from here
 
@@ -45,6 +37,8 @@ class Ending:
 
 @dataclass(frozen=True)
 class GroupRecord:
+    """A group that the rank is in, or has been in."""
+
     name: str
     spans: Spans
     ending: Ending | None = None
@@ -66,14 +60,16 @@ class Heard:
 
 @dataclass(frozen=True)
 class CallRecord:
+    """One call, as it stood when the rank was asked."""
+
     serial: int  # counts all of one rank's calls
     group: int
     channel: int
     sequence: int  # counts the calls on one channel, from 1
     body: bytes  # the fingerprint, less its sequence number
     site: int = 0
-    manner: str = BLOCKING
-    status: str = OPEN
+    manner: Manner = BLOCKING
+    status: Status = OPEN
     age: float = 0.0
     timeout: float | None = None
     forwarded: bool = True
@@ -145,6 +141,8 @@ class Scope:
 
 @dataclass
 class RankState:
+    """All that one rank knows at one moment: its answer in a survey, and the body of its trace."""
+
     rank: int
     serial: int = 0
     device: str = ""

@@ -11,7 +11,7 @@ from rankcheck.model.ids import stable_hash
 class Site:
     """A chain of frames. `key` is the same on every host, wherever it keeps the source."""
 
-    calls = 0
+    calls = 0  # how many this rank has made from here
     expired_holds = 0
     fsdp_depth: int | None = None  # of the frame whose `self` knows the FSDP module's name
 

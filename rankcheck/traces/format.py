@@ -23,6 +23,7 @@ from rankcheck.model import (
     Heard,
     RankState,
     SiteRecord,
+    Status,
     Wait,
 )
 from rankcheck.report import write_whole
@@ -52,7 +53,7 @@ class Event:
     call: CallRecord | None = None
     site: SiteRecord | None = None
     group: GroupRecord | None = None
-    status: str = ""
+    status: Status | None = None
     completed: bool = False
     heard: Heard | None = None
     waits: bool = False

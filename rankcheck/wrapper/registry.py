@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rankcheck._records import pack, unpack
 from rankcheck.diagnosis import Evidence
-from rankcheck.engine import MAX_DETAILED, Engine, Question
-from rankcheck.helper import GUEST, STATUS, greeting
+from rankcheck.engine import Engine
+from rankcheck.helper import GUEST, WELCOME, StatusMessage, decode, encode, greeting
 from rankcheck.model import Endpoint, PeerInfo, RankState
 from rankcheck.report import private_folder, write_whole
 from rankcheck.settings import Settings
@@ -57,6 +57,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class _Reply:
+    """The evidence that a rank sends to `rankcheck status`."""
+
     job: str
     mode: str
     states: tuple[RankState, ...] = ()
@@ -72,26 +74,29 @@ def listings() -> Iterator[Listing]:
 
 
 def answer_status(engine: Engine, reply: Callable[[bytes], None]) -> None:
-    def send(evidence: Evidence) -> None:
-        peers = tuple(replace(peer, endpoint=None) for peer in evidence.peers.values())
-        states = tuple(evidence.states.values())
-        reply(pack(_Reply(evidence.job, evidence.settings.mode, states, tuple(evidence.gone), peers)))
-
     if engine.off:
-        reply(pack(_Reply(engine.roster.job, "off")))
+        reply(pack(_Reply(engine.job, "off")))
     else:
-        engine.inquiry.look(Question(tuple(engine.roster.ranks[:MAX_DETAILED])), send)
+        engine.survey(_pack_reply, reply)
+
+
+def _pack_reply(evidence: Evidence) -> bytes:
+    peers = tuple(replace(peer, endpoint=None) for peer in evidence.peers.values())
+    return pack(
+        _Reply(evidence.job, evidence.settings.mode, tuple(evidence.states.values()), tuple(evidence.gone), peers)
+    )
 
 
 def ask_status(listing: Listing, seconds: float) -> Evidence:
     """Have a rank survey its job. Raise ConnectionError if it has ended, TimeoutError if it is frozen."""
     endpoint, decoder = listing.endpoint, FrameDecoder()
     with socket.create_connection((endpoint.address, endpoint.port), seconds) as connection:
-        connection.sendall(greeting(endpoint, GUEST) + pack((STATUS,)))
+        connection.sendall(greeting(endpoint, GUEST) + pack(encode(StatusMessage())))
         while data := connection.recv(1 << 16):
             try:
-                replies = [unpack(_Reply, message[1]) for message in decoder.feed(data) if message[0] == STATUS]
-            except (ValueError, IndexError, TypeError):
+                messages = [decode(message) for message in decoder.feed(data) if message[0] != WELCOME]
+                replies = [unpack(_Reply, message.reply) for message in messages]
+            except (ValueError, IndexError, TypeError, AttributeError):
                 break  # another program has the port by now
             for reply in replies:
                 states, peers = {s.rank: s for s in reply.states}, {peer.rank: peer for peer in reply.peers}

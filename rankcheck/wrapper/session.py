@@ -1,4 +1,4 @@
-"""The engine in a real process: its lock, its sockets and its background thread."""
+"""The engine in a real process: its lock, its clock and its background thread."""
 
 from __future__ import annotations
 
@@ -9,143 +9,263 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from itertools import pairwise
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from threading import get_ident
+from typing import Any, TypeVar
 
+from rankcheck._records import pack, unpack
 from rankcheck._threads import own_thread
-from rankcheck.capture import Sites, module_of
-from rankcheck.engine import Engine
+from rankcheck.capture import Sites, came_from_a_signal_handler
+from rankcheck.engine import (
+    SURVEYED_HISTORY,
+    Compute,
+    Deliver,
+    Describe,
+    Effect,
+    Engine,
+    Interrupt,
+    Publish,
+    Say,
+    Snapshot,
+    Terminate,
+    Warn,
+)
 from rankcheck.errors import ERROR_FOR_KIND, DesyncError, DistError, NotCheckedError, also
-from rankcheck.helper import FAREWELL, GUEST, STATUS, Message, TcpTransport
-from rankcheck.model import Endpoint, PeerInfo
+from rankcheck.helper import GUEST, Farewell, Message, Note, StatusMessage, Transport, encode
+from rankcheck.model import Call, Ending, Observer, PeerInfo, RankState
 from rankcheck.report import Report
-from rankcheck.settings import Settings
-from rankcheck.traces import TRACE_FORMAT, Header
-from rankcheck.wrapper.process_host import Library, ProcessHost
+from rankcheck.traces import Header
+from rankcheck.wrapper.mailbox import Mailbox
+from rankcheck.wrapper.observers import Observers
+from rankcheck.wrapper.process import Process
 from rankcheck.wrapper.registry import Listing, answer_status
 
 TICK_SECONDS = 0.05
 BACKEND_ERROR_SECONDS = 4.0  # for a report on it: enough to go around a frozen leader and look twice
-_MAX_UNSENT_BYTES = 8 << 20
+_BUSY_SECONDS = 0.002  # how often a waiting thread looks up while the background thread works on an effect
 _Error = TypeVar("_Error", bound=DistError)
 
 
 class Session:
-    """One process's helper, shared by all its groups. `lock` guards the engine and the transport."""
+    """One world's checker in this process, shared by all its groups.
 
-    def __init__(self, rank: int, world_size: int, settings: Settings, library: Library) -> None:
-        self.rank = rank
-        self.world_size = world_size
-        self.settings = settings
-        self.library = library
+    `lock` guards the engine. Whatever the engine asks for is done outside it: messages are sent by the thread that
+    caused them, and every other effect by the background thread, so that a training thread never waits for one.
+    """
+
+    def __init__(self, process: Process, transport: Transport, clock: Callable[[], float] = time.monotonic) -> None:
+        self.rank = transport.rank
+        self.world_size = process.world_size
+        self.settings = process.settings
+        self.process = process
+        self.clock = clock
         self.pid = os.getpid()
         self.lock = threading.RLock()
+        self.engine = Engine(self.rank, self.settings)
+        self.mailbox = Mailbox(transport, self.engine, self._on_guest)
         self.sites = Sites(sys._getframe())
-        self.transport = TcpTransport(rank, self, _MAX_UNSENT_BYTES)
-        self.host = ProcessHost(settings, library, self.header, self.deliver)
-        self.engine = Engine(settings, self.transport, self.host, time.monotonic)
-        self.endpoint: Endpoint | None = None
+        self.observers = Observers()
+        self.held: dict[int, HeldCall] = {}  # by thread
+        self.keeps: object = None  # the handle of a call that a signal made its thread leave behind
         self.listing: Listing | None = None
         self.id = 0  # of the rendezvous that covered every rank
         self.closed = False
-        self._started = time.time()
+        self._effects = self.engine.effects
+        self._carrying_out = threading.RLock()
         self._changed = threading.Condition(self.lock)
         self._poller: int | None = None
         self._followers = 0
-        self._broken_early: list[int] = []
-        self._stop = threading.Event()
+        self._wake = threading.Event()
+        self._stopping = False
         self._thread = own_thread(self._serve)
 
     def start(self) -> None:
         if not self._thread.ident:
-            with self.lock:
-                self._thread.start()
-                for peer in self._broken_early:
-                    self.engine.on_broken(peer)
-
-    def header(self, rank: int) -> Header:
-        peer = self.engine.roster.peers.get(rank, PeerInfo(rank))
-        where = (peer.host, peer.pid, peer.device)
-        ignore = tuple(sorted(self.settings.ignore))
-        job = self.engine.roster.job
-        return Header(TRACE_FORMAT, job, rank, self.world_size, *where, self.settings.mode, ignore, self._started)
-
-    def listen(self, seconds: float, imminent: bool = False) -> None:
-        """Handle what peers have sent, waiting up to `seconds` for something. Hold `lock` to call this.
-
-        Whoever needs an answer reads the sockets itself, since a hand-off between threads costs more than
-        the exchange. Further threads wait for that one.
-        """
-        if self._poller is None:
-            self._poller = threading.get_ident()
-            try:
-                # As Condition.wait does: let go of every level, and take them back whatever signal comes.
-                levels = self.lock._release_save()  # type: ignore[attr-defined]
-                try:
-                    events = self.transport.wait(seconds, imminent)
-                finally:
-                    self.lock._acquire_restore(levels)  # type: ignore[attr-defined]
-            finally:
-                self._poller = None
-            try:
-                self.transport.serve(events)
-            finally:
-                if self._followers:
-                    self._changed.notify_all()
-        elif self._poller == threading.get_ident():  # a signal handler has interrupted this thread's wait
-            self._changed.wait(min(seconds, 0.002))
-            self.transport.serve(self.transport.everything())
-        elif seconds:
-            self._followers += 1
-            try:
-                self._changed.wait(seconds)
-            finally:
-                self._followers -= 1
-
-    def wake_followers(self) -> None:
-        with self.lock:
-            self._changed.notify_all()
-
-    def wait_while(self, condition: Callable[[], object], seconds: float = math.inf) -> None:
-        deadline = time.monotonic() + seconds
-        with self.lock:
-            while not self.closed and condition() and (left := deadline - time.monotonic()) > 0:
-                self.listen(min(left, TICK_SECONDS))
-
-    def deliver(self) -> None:
-        """Give what is owed to peers a moment to leave, and take this rank off the list of running jobs."""
-        self.wait_while(self.transport.has_unsent, 1.0)
-        if self.listing:
-            self.listing.remove()
+            self.mailbox.reports_breaks = True
+            self._thread.start()
 
     def close(self) -> None:
-        self._stop.set()
+        self._stopping = True
+        self._wake.set()
         if self._thread.ident and self._thread is not threading.current_thread():
             self._thread.join(5.0)
         with self.lock:
             self.closed = True
-            for group in self.engine.ledger.groups.values():
-                group.checked = False
-            for call in list(self.engine.ledger.open.values()):
-                call.hold_until = 0.0
-            if self.listing:
-                self.listing.remove()
-            self.transport.close()
-            held = [call for call in self.engine.ledger.awaited() if call.thread != threading.get_ident()]
-        # A daemon thread that woke in the check while Python shuts down would abort the process.
-        if held := [call for call in held if not call.forwarded]:
+            self.engine.release_all()
+            held = [call for call in self.engine.awaited_calls() if call.thread != get_ident() and not call.forwarded]
+        if self.listing:
+            self.listing.remove()
+        with self.mailbox.lock:
+            self.mailbox.transport.close()
+        if held:  # a daemon thread that woke in the check while Python shuts down would abort the process
             deadline = time.monotonic() + 2.0
             while not all(call.forwarded or call.stopped_by for call in held) and time.monotonic() < deadline:
                 time.sleep(TICK_SECONDS)
             time.sleep(2 * TICK_SECONDS)
 
+    # For observers.
+
+    def observe(self, observer: Observer) -> None:
+        self.observers.add(observer)
+
+    def send(self, topic: str, peers: Sequence[int], payload: Any) -> None:
+        """Send plain data to the observer with this topic on other ranks. It never blocks."""
+        self.engine.outbox.append((peers, Note(topic, payload)))
+        self.flush()
+
+    def warn(self, report: Report) -> None:
+        """Have a warning printed."""
+        self._effects.append(Warn(report))
+        self.flush()
+
+    def fail(self, report: Report) -> None:
+        """End the job with a report. Each rank raises it at its next call, or at exit."""
+        with self.locked() as engine:
+            engine.fail(report)
+
+    def raise_pending(self) -> None:
+        """Raise the fault that this rank has yet to raise, if there is one."""
+        if report := self.engine.pending_error:
+            raise self.desync_error(report)
+
+    def say_once(self, topic: str, text: str) -> None:
+        """Print a line, unless a rank on this host has printed one on this topic."""
+        self.process.say_once(self.engine.job, topic, text)
+
+    # Using the engine.
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Engine]:
+        """Use the engine, and then pass on what it has asked for. This is too slow for the way of a call."""
+        with self.guard():
+            try:
+                with self.lock:
+                    self.engine.set_time(self.clock())
+                    yield self.engine
+            finally:
+                self.flush()
+
+    def flush(self) -> None:
+        """Send the engine's messages, and wake the background thread for its effects. Call it without `lock`."""
+        self.mailbox.flush()
+        if self._effects:
+            self._wake.set()
+
+    def listen(self, seconds: float, imminent: bool = False) -> None:
+        """Handle what peers have sent, waiting up to `seconds` for something. Call it with `lock`, and flush later.
+
+        Whoever needs an answer reads the sockets itself, since a hand-off between threads costs more than
+        the exchange. Further threads wait for that one.
+        """
+        mailbox, transport = self.mailbox, self.mailbox.transport
+        if self._effects and seconds > _BUSY_SECONDS:
+            seconds = _BUSY_SECONDS
+        if self._poller is None:
+            self._poller = get_ident()
+            try:
+                # As Condition.wait does: let go of every level, and take them back whatever signal comes.
+                levels = self.lock._release_save()  # type: ignore[attr-defined]
+                try:
+                    self.flush()
+                    mailbox.read(transport.wait(seconds, imminent))
+                finally:
+                    self.lock._acquire_restore(levels)  # type: ignore[attr-defined]
+            finally:
+                self._poller = None
+        elif self._poller == get_ident():  # a signal handler has interrupted this thread's wait
+            self._follow(min(seconds, _BUSY_SECONDS))
+            mailbox.read(transport.everything())
+        else:
+            self._follow(seconds)
+            return
+        self.engine.set_time(self.clock())
+        try:
+            mailbox.dispatch()
+        finally:
+            if self._followers:
+                self._changed.notify_all()
+
+    def wait_while(self, condition: Callable[[], object], seconds: float = math.inf) -> None:
+        """Keep listening while `condition` holds. It is tested under `lock`."""
+        deadline = self.clock() + seconds
+        with self.lock:
+            while not self.closed and condition() and (left := deadline - self.clock()) > 0:
+                self.listen(min(left, TICK_SECONDS))
+        self.flush()
+
+    def wake_followers(self) -> None:
+        with self.lock:
+            self._changed.notify_all()
+
+    def turn(self) -> bool:
+        """Do one round of the background thread's work. Say whether the next is wanted at once."""
+        prompt = False
+        with self.locked() as engine:
+            if self._poller is None:
+                self.listen(TICK_SECONDS if engine.is_needed_promptly() else 0)
+            engine.tick(self.clock())
+            prompt = self._poller is None and engine.is_needed_promptly()
+            self._changed.notify_all()
+        with self.guard():
+            with self.mailbox.lock:
+                self.mailbox.transport.tidy()
+            for observer in () if self.engine.off else self.observers.all:
+                observer.tick(self.clock())
+        self.carry_out()
+        return prompt
+
+    def carry_out(self) -> None:
+        """Carry out the engine's effects, in order. Call it without `lock`."""
+        with self._carrying_out:
+            while self._effects:
+                effect = self._effects[0]  # left in the queue, so that `listen` knows that something is going on
+                try:
+                    with self.guard():
+                        result = self._perform(effect)
+                        if then := getattr(effect, "then", None):
+                            with self.locked():
+                                then(result)
+                                self._changed.notify_all()
+                finally:
+                    self._effects.popleft()
+
+    def describe(self, snapshot: Snapshot) -> RankState:
+        """Add to a snapshot what only the process knows."""
+        state, ended_threads = self.process.describe(snapshot, self.clock())
+        with self.lock:
+            self.engine.forget_threads(ended_threads)
+        return state
+
+    def state(self, history: int) -> RankState:
+        with self.lock:
+            self.engine.set_time(self.clock())
+            snapshot = self.engine.snapshot(history)
+        return self.describe(snapshot)
+
+    def say_farewell(self, ending: Ending) -> None:
+        with self.lock:
+            self.engine.begin_leaving(ending)
+        self.engine.outbox.append((None, Farewell(pack(self.state(SURVEYED_HISTORY)))))
+        self.flush()
+
+    def deliver(self) -> None:
+        """Give unsent messages a moment to leave, and take this rank off the list of running jobs."""
+        self.wait_while(self.mailbox.has_unsent, 1.0)
+        if self.listing:
+            self.listing.remove()
+
+    def header(self, rank: int) -> Header:
+        return self.process.header(self.engine.job, self.engine.peers.get(rank, PeerInfo(rank)))
+
+    # Errors.
+
     def error(self, kind: type[_Error], message: str) -> _Error:
-        return also(kind, self.library.error)(message)
+        return also(kind, self.process.library.error)(message)
 
     def desync_error(self, report: Report) -> DesyncError:
         """Return the exception for a report, which then counts as delivered to this rank."""
-        self.engine.verdicts.pending_error = None
+        self.engine.error_raised()
         error = self.error(ERROR_FOR_KIND[report.kind], report.summary())
         error.report = report
         return error
@@ -157,12 +277,14 @@ class Session:
 
     def survive(self, error: Exception) -> None:
         """Stop checking after a bug of ours, unless the exception is really the user's."""
-        if _came_from_a_signal_handler(error):
+        if came_from_a_signal_handler(error):
             raise error
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{os.path.basename(place.filename)}:{place.lineno}"
-        with self.lock, contextlib.suppress(Exception):
-            self.engine.stand_down(f"rankcheck itself failed on rank {self.rank}: {error!r} at {where}")
+        with contextlib.suppress(Exception):
+            with self.lock:
+                self.engine.stand_down(f"rankcheck itself failed on rank {self.rank}: {error!r} at {where}")
+            self.flush()
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -172,54 +294,58 @@ class Session:
         except Exception as error:
             self.survive(error)
 
-    def interrupt_stuck_groups(self) -> None:
-        verdicts = self.engine.verdicts
-        while verdicts.to_interrupt:
-            with contextlib.suppress(IndexError):  # the main thread does this too as it leaves
-                if not verdicts.to_interrupt.pop().interrupt():
-                    verdicts.could_not_interrupt()
-
-    def on_message(self, peer: int, message: Message) -> None:
-        kind = message[0]
-        if peer == GUEST:
-            if kind == STATUS:
-                answer_status(self.engine, lambda reply: self.transport.send((GUEST,), (STATUS, reply)))
-            return
-        if kind == FAREWELL:
-            self.transport.expect_end(peer)
-        self.engine.on_message(peer, message)
-
-    def on_gone(self, peer: int) -> None:
-        self.engine.on_gone(peer)
-
-    def on_broken(self, peer: int) -> None:
-        if self._thread.ident:
-            self.engine.on_broken(peer)
-        else:  # if the rendezvous fails, that says why, and the rank that found the cause says it best
-            self._broken_early.append(peer)
-
     def _serve(self) -> None:
         # Between ticks this thread leaves the sockets alone, so a healthy call never wakes it.
-        pause = 0.0
-        while not self._stop.wait(pause):
-            pause = TICK_SECONDS
-            with self.guard():
-                with self.lock:
-                    prompt = self.engine.is_needed_promptly() and self._poller is None
-                    self.listen(TICK_SECONDS if prompt else 0)
-                    self.transport.tidy()
-                    self.engine.tick()
-                    if self._poller is None and self.engine.is_needed_promptly():
-                        pause = 0.0
-                    if self._followers:
-                        self._changed.notify_all()
-                self.interrupt_stuck_groups()
+        while not self._stopping:
+            self._wake.clear()
+            if not self.turn() and not self._stopping:
+                self._wake.wait(TICK_SECONDS)
+
+    def _follow(self, seconds: float) -> None:
+        """Wait for the thread that reads the sockets."""
+        if self.engine.outbox or self._effects:
+            self.flush()  # under the lock after all: letting go of it here could lose a wake-up
+        if seconds:
+            self._followers += 1
+            try:
+                self._changed.wait(seconds)
+            finally:
+                self._followers -= 1
+
+    def _perform(self, effect: Effect) -> Any:
+        match effect:
+            case Describe(snapshot):
+                return pack(self.describe(snapshot))
+            case Compute(task):
+                return task()
+            case Publish(report, occasion, own, departed):
+                states = [self.describe(own), *(unpack(RankState, state) for state in departed)]
+                return self.process.publish(report, occasion, [(self.header(state.rank), state) for state in states])
+            case Warn(report):
+                self.process.warn(report)
+            case Say(topic, text):
+                self.say_once(topic, text)
+            case Interrupt(group):
+                return group.interrupt()
+            case Deliver(peer, note):
+                self.observers.deliver(peer, note)
+            case Terminate():
+                self.say_farewell(Ending("exited", ours=True))
+                self.deliver()
+                self.process.terminate()
+        return None
+
+    def _on_guest(self, request: Message) -> None:
+        if request == encode(StatusMessage()):
+            answer_status(self.engine, lambda reply: self.engine.outbox.append(((GUEST,), StatusMessage(reply))))
 
 
-def _came_from_a_signal_handler(error: Exception) -> bool:
-    """Recognise a handler by its argument: the frame that it interrupted."""
-    for interrupted, frame in pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
-        values = [v for value in frame.f_locals.values() for v in (value if type(value) is tuple else (value,))]
-        if not module_of(frame).startswith("rankcheck.") and any(value is interrupted for value in values):
-            return True
-    return False
+class HeldCall:
+    """A call that its thread is held in, or was when a signal came, with the means to make it."""
+
+    made = False  # by a later call of its thread, which a signal handler made
+    result: Any = None
+
+    def __init__(self, call: Call, forward: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.call = call
+        self.forward = partial(forward, *arguments)

@@ -15,16 +15,17 @@ from typing import Any
 
 from rankcheck._console import say
 from rankcheck.capture import describe_ending, module_of, walk
-from rankcheck.engine import Caller
+from rankcheck.engine import Engine
 from rankcheck.model import DISPUTED, Ending
 from rankcheck.report import Report
-from rankcheck.wrapper.process_host import exit_now, note_outcome
+from rankcheck.wrapper.outcomes import note_outcome
+from rankcheck.wrapper.process import exit_now
 from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, Session
 
-_SETTLE_SECONDS = 2.0
-_VERDICT_SECONDS = 8.0
-_LINGER_SECONDS = 1.0
-_LAST_RESORT_SECONDS = 20.0
+_SETTLE_SECONDS = 2.0  # for the last calls to be compared; then they are counted as not compared
+_VERDICT_SECONDS = 8.0  # for the report on a disputed call, which may wait 3 s for a late rank
+_LINGER_SECONDS = 1.0  # for the others to report that this rank is missing
+_LAST_RESORT_SECONDS = 20.0  # for Python to shut down after a fault; then a signal ends it
 _LAST_HANDLERS = (("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap"))
 
 _running: set[Session] = set()
@@ -39,69 +40,65 @@ def leave(session: Session, how: str, error: BaseException | None, patient: bool
     _running.discard(session)
     if session.closed or session.pid != os.getpid():
         return None
-    ending = None
+    engine, ending = session.engine, None
     try:
-        if not session.engine.off:
-            ending = describe_ending(how, error)
-            if patient:
-                _take_leave(session, ending)
-            else:
-                with session.lock:
-                    session.engine.say_farewell(ending)
-        session.interrupt_stuck_groups()
-        session.deliver()
-    except Exception as failure:
-        session.survive(failure)
+        with session.guard():
+            if not engine.off:
+                ending = describe_ending(how, error)
+                (_take_leave if patient else Session.say_farewell)(session, ending)
+        with session.guard():
+            session.carry_out()
+            session.deliver()
     finally:
         session.close()
-    engine = session.engine
-    _after_a_fault |= any(group.broken_by for group in (*engine.ledger.groups.values(), *engine.ledger.retired))
-    uncompared = engine.collectives.dropped + sum(call.completed for call in engine.ledger.open.values())
-    if uncompared and not engine.verdicts.latest:
-        say(f"{uncompared} of rank {session.rank}'s {engine.ledger.serial} calls were not compared")
-    note_outcome("left", job=engine.roster.job, rank=session.rank, calls=engine.ledger.calls_by_group())
-    return None if ending and ending.exception else engine.verdicts.pending_error
+    tally = engine.tally()
+    _after_a_fault |= tally.has_broken_group
+    if tally.uncompared and not engine.latest_report:
+        say(f"{tally.uncompared} of rank {session.rank}'s {tally.calls} calls were not compared")
+    note_outcome("left", job=engine.job, rank=session.rank, calls=tally.calls_by_group)
+    return None if ending and ending.exception else engine.pending_error
 
 
 def _take_leave(session: Session, ending: Ending) -> None:
-    engine, ledger = session.engine, session.engine.ledger
-    earlier = engine.verdicts.latest
+    engine = session.engine
+    earlier = engine.latest_report
     failed = bool(ending.exception) and not ending.ours
 
     def undecided() -> bool:
-        return engine.verdicts.latest is earlier and not engine.off
+        return engine.latest_report is earlier and not engine.off
 
     def unsettled() -> bool:
-        return any(call.completed or (call.forwarded and call.must_be_matched) for call in ledger.open.values())
+        return any(call.completed or (call.forwarded and call.must_be_matched) for call in engine.open_calls())
 
     def anyone_is_left() -> bool:
-        return any(peer not in ledger.farewells for peer in session.transport.connected())
+        return any(peer not in engine.said_farewell() for peer in session.mailbox.connected())
 
-    with session.lock:
-        ledger.ending = ending
+    for observer in () if ending.exception else session.observers.all:
+        observer.leaving()
+    with session.locked():
+        engine.begin_leaving(ending)
         session.listen(0)
-        if failed and ending.from_backend and _ask_who_failed(session):
-            session.wait_while(undecided, BACKEND_ERROR_SECONDS)
-        session.wait_while(unsettled, _SETTLE_SECONDS)
-        session.wait_while(lambda: any(call.status == DISPUTED for call in ledger.open.values()), _VERDICT_SECONDS)
-        engine.say_farewell(ending)
-        if ledger.journal:
-            ledger.journal.rewrite()
-            ledger.journal.close()
-        # A launcher kills the others as soon as this rank exits, and the report would be lost with them.
-        awaited = engine.collectives.others_are_waiting() or engine.transfers.others_are_waiting()
-        if failed or (awaited and not earlier):
-            session.wait_while(lambda: undecided() and anyone_is_left(), _LINGER_SECONDS)
+        asked = failed and ending.from_backend and _ask_who_failed(engine)
+    if asked:
+        session.wait_while(undecided, BACKEND_ERROR_SECONDS)
+    session.wait_while(unsettled, _SETTLE_SECONDS)
+    session.wait_while(lambda: any(call.status is DISPUTED for call in engine.open_calls()), _VERDICT_SECONDS)
+    session.say_farewell(ending)
+    for observer in session.observers.all:
+        observer.left()
+    # A launcher kills the others as soon as this rank exits, and the report would be lost with them.
+    with session.lock:
+        awaited = engine.others_are_waiting()
+    if failed or (awaited and not earlier):
+        session.wait_while(lambda: undecided() and anyone_is_left(), _LINGER_SECONDS)
 
 
-def _ask_who_failed(session: Session) -> bool:
+def _ask_who_failed(engine: Engine) -> bool:
     """Have a backend's error looked into that came out of a wait in C++, where no hook saw it."""
-    ledger = session.engine.ledger
-    call = ledger.history[-1] if ledger.history else None
+    call = engine.last_call()
     if call is None or call.completed or call.stopped_by:
         return False
-    ledger.callers[call.thread] = Caller(call.thread, call, call.time, failed=True)
-    ledger.alarm(call)
+    engine.backend_failed(call, call.thread)
     return True
 
 

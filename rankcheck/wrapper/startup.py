@@ -7,24 +7,26 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from rankcheck._console import counted, say
 from rankcheck._ranks import name_ranks
 from rankcheck._version import VERSION
+from rankcheck.capture import for_reading
+from rankcheck.engine import HISTORY
 from rankcheck.errors import DistNetworkError, NotCheckedError
-from rankcheck.helper import WORLD, Decision, Rendezvous, Route, choose_address, network_identity
+from rankcheck.helper import Decision, Rendezvous, Route, TcpTransport, choose_address, network_identity
 from rankcheck.model import OPEN, PeerInfo
 from rankcheck.report import output_folder
-from rankcheck.settings import Settings
 from rankcheck.store import Store
-from rankcheck.wrapper.journal import TraceJournal
-from rankcheck.wrapper.process_host import Library, note_outcome
+from rankcheck.traces import TraceWriter
+from rankcheck.wrapper.outcomes import note_outcome
 from rankcheck.wrapper.registry import Listing
 from rankcheck.wrapper.session import Session
 from rankcheck.wrapper.shutdown import leave_at_exit
 
-_LONGEST_START = 60.0
-_HELLO_SECONDS = 10.0
+_LONGEST_START = 60.0  # for every rank to come; then the job goes on unchecked
+_HELLO_SECONDS = 10.0  # for the first all-gather, which a firewall may be dropping
 _announced = False
 
 
@@ -34,6 +36,7 @@ class Startup:
     def __init__(
         self,
         session: Session,
+        transport: TcpTransport,
         store: Store,
         topic: str,
         members: Sequence[int],
@@ -43,6 +46,7 @@ class Startup:
     ) -> None:
         self.rendezvous: Rendezvous | None = None
         self._session = session
+        self._transport = transport
         self._members = members
         self._budget = min(_LONGEST_START, (timeout or 2 * _LONGEST_START) / 2)
         self._failure = ""
@@ -64,8 +68,8 @@ class Startup:
                     decision = self._connect(self.rendezvous, decision)
         except Exception as error:
             decision = Decision(session.rank, refusal=_word_failure(session, error))
-            with session.lock:
-                session.engine.stand_down(decision.refusal, quietly=True)
+            with session.locked() as engine:
+                engine.stand_down(decision.refusal, quietly=True)
         if not decision.refusal:
             with session.guard():
                 self._begin()
@@ -88,25 +92,25 @@ class Startup:
         try:
             choice = choose_address(settings.interface, master)
             network = "" if choice.named or choice.bind != choice.advertised else network_identity()
-            if session.endpoint is None and not problem:
-                with session.lock:
-                    session.endpoint = session.transport.listen(choice, settings.ports)
+            if self._transport.endpoint is None and not problem:
+                with session.mailbox.lock:
+                    self._transport.listen(choice, settings.ports)
         except DistNetworkError as error:
             problem = problem or str(error)
         terms = {"rankcheck's version": VERSION, **settings.terms()}
-        where = (socket.gethostname(), os.getpid(), session.library.device())
-        return PeerInfo(session.rank, *where, session.endpoint, network, terms, problem)
+        where = (socket.gethostname(), os.getpid(), session.process.library.device())
+        return PeerInfo(session.rank, *where, self._transport.endpoint, network, terms, problem)
 
     def _connect(self, rendezvous: Rendezvous, decision: Decision) -> Decision:
-        session, transport = self._session, self._session.transport
+        session, transport = self._session, self._transport
         whole = len(self._members) == session.world_size
-        with session.lock:
+        with session.lock, session.mailbox.lock:
             if decision.one_host and whole:
                 transport.keep_to_loopback()
             transport.endpoints.update({peer.rank: peer.endpoint for peer in decision.peers if peer.endpoint})
             on_this_host = [peer.host for peer in decision.peers].count(socket.gethostname())
             transport.has_spare_cores = on_this_host <= (os.cpu_count() or 1)
-            session.engine.roster.add(decision.peers, decision.id, whole)
+            session.engine.add_peers({peer.rank: peer for peer in decision.peers}, decision.id, whole)
         deadline = time.monotonic() + min(_HELLO_SECONDS + len(self._members) / 100, 0.8 * self._budget)
         route = Route(session.rank, self._members)
         neighbours = {*route.parent, *route.children}
@@ -115,8 +119,8 @@ class Startup:
             session.id = decision.id if whole else session.id
             return decision
         refusal = rendezvous.called_off() or rendezvous.call_off(self._why_unreached(neighbours))
-        with session.lock:
-            session.engine.stand_down(refusal.refusal, quietly=True)
+        with session.locked() as engine:
+            engine.stand_down(refusal.refusal, quietly=True)
         return refusal
 
     def _greet(self, rendezvous: Rendezvous, number: int, sequence: int, neighbours: set[int], deadline: float) -> bool:
@@ -124,9 +128,10 @@ class Startup:
         session, engine = self._session, self._session.engine
         with session.lock:
             hello = engine.greet(number, self._members, sequence)
+        session.flush()
 
         def pending() -> bool:
-            lost = (neighbours & session.transport.gone).difference(engine.ledger.farewells)
+            lost = (neighbours & self._transport.gone).difference(engine.said_farewell())
             return hello.status == OPEN and not lost and not engine.off
 
         while pending() and time.monotonic() < deadline:
@@ -136,8 +141,8 @@ class Startup:
         return hello.status != OPEN and not engine.off
 
     def _why_unreached(self, neighbours: set[int]) -> str:
-        session, transport = self._session, self._session.transport
-        with session.lock:
+        session, transport = self._session, self._transport
+        with session.mailbox.lock:
             if session.engine.off:
                 return session.engine.off
             unreached = neighbours & transport.gone or neighbours.difference(transport.connected())
@@ -156,52 +161,29 @@ class Startup:
         if not _announced and session.rank == min(self._members):
             say(f"checking {counted(len(self._members), 'rank')} in {session.settings.mode} mode")
         _announced = True
-        if session.listing or not session.endpoint:
+        if session.listing or not self._transport.endpoint:
             return
         leave_at_exit(session)
         session.start()
-        endpoint = session.transport.endpoints[session.rank]
+        endpoint = self._transport.endpoints[session.rank]
         session.listing = Listing(
-            engine.roster.job, session.rank, session.world_size, session.pid, " ".join(sys.argv)[:200], endpoint
+            engine.job, session.rank, session.world_size, session.pid, " ".join(sys.argv)[:200], endpoint
         )
         session.listing.save()
         if session.settings.trace:
             _start_trace(session)
-        note_outcome("checking", job=engine.roster.job, rank=session.rank)
-
-
-def connect(
-    store: Store,
-    rank: int,
-    size: int,
-    settings: Settings,
-    library: Library | None = None,
-    master: str = "",
-    timeout: float | None = None,
-) -> Session:
-    """Meet ranks 0 to `size` - 1 through a store. If they go unchecked, the session checks nothing."""
-    session = Session(rank, size, settings, library or Library())
-    try:
-        arrival = Startup(session, store, WORLD, range(size), master, timeout)
-        if arrival.complete("did not switch rankcheck on") is None:
-            session.close()
-    except BaseException:
-        session.close()
-        raise
-    return session
+        note_outcome("checking", job=engine.job, rank=session.rank)
 
 
 def _start_trace(session: Session) -> None:
-    engine = session.engine
     try:
-        folder = output_folder(session.settings.directory, engine.roster.job)
+        folder = output_folder(session.settings.directory, session.engine.job)
     except OSError as error:
-        session.host.say_once("trace", f"no traces are written: {error}")
+        session.say_once("trace", f"no traces are written: {error}")
         return
-    with session.lock:
-        engine.ledger.journal = TraceJournal(folder, session.header(session.rank), engine.ledger, engine.snapshots)
-        engine.ledger.journal.rewrite()
-    session.host.say_once("trace", f"traces go to {folder}")
+    header, state = session.header(session.rank), partial(session.state, HISTORY)
+    session.observe(TraceWriter(folder, header, state, session.engine.divergences, for_reading))
+    session.say_once("trace", f"traces go to {folder}")
 
 
 def _word_failure(session: Session, error: Exception) -> str:

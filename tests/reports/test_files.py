@@ -46,7 +46,7 @@ def test_diagnoses_traces_of_format_1(cli):
         (REPORT[:200], "it is JSON that is cut short or damaged"),
         (b'{"a":' + b"[" * 200_000, "it is JSON that is cut short or damaged"),
         (edited(format=2), "it has format 2, and this rankcheck reads format 1"),
-        (edited(suspects="all"), "it is damaged: expected list, found str"),
+        (edited(suspects="all"), "it is damaged: Expected `array`, got `str`"),
         (TRACE[:5], "it is cut short"),
         (TRACE[:-10], "it is cut short"),
         (MAGIC + msgpack.packb({"format": 2}), "it has trace format 2, and this rankcheck reads format 1"),

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from rankcheck.traces.format import read_trace
-from rankcheck.wrapper.journal import MAX_BYTES
+from rankcheck.traces.writer import MAX_BYTES
 
 TRACED = {"RANKCHECK_TRACE": 1}
 
@@ -79,9 +79,9 @@ def test_a_wait_inside_ddp_is_inferred(start, cli, tmp_path):
 
 def test_live_traces_stay_bounded_and_keep_splits_from_before_and_after_they_start_again(start, cli, tmp_path):
     def program(rank):
-        import rankcheck.wrapper.journal
+        import rankcheck.traces.writer
 
-        rankcheck.wrapper.journal.MAX_BYTES = 20_000 + 7_000 * rank  # so the files start again at different calls
+        rankcheck.traces.writer.MAX_BYTES = 20_000 + 7_000 * rank  # so the files start again at different calls
         for step in range(700):
             if rank == 0 and step in (3, 690):
                 dist.all_reduce(torch.ones(1))

@@ -39,5 +39,5 @@ def test_a_console_script_does_not_hide_the_users_installed_package():
 def test_the_launcher_is_not_the_users(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import traceback\nframes = describe_frames(traceback.walk_stack(here()))\n")
-    tools = {"describe": describe_frames, "here": lambda: sys._getframe(1)}
+    tools = {"describe_frames": describe_frames, "here": lambda: sys._getframe(1)}
     assert [frame.file for frame in runpy.run_path(str(script), tools)["frames"]] == [str(script)]

@@ -18,7 +18,7 @@ import unittest
 from pathlib import Path
 
 from rankcheck._autoload import on_import_torch
-from rankcheck.wrapper.process_host import OUTCOMES
+from rankcheck.wrapper.outcomes import OUTCOMES
 from tests.jobs import clean_environment
 
 WORLD_SIZES = (3, 4, 8)  # a test runs at the first of these that it does not refuse

@@ -28,7 +28,8 @@ class Wire:
         """Listen, and swap addresses with the other ranks in two store requests."""
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._transport = transport = TcpTransport(rank, self)
+        self._transport = transport = TcpTransport(rank)
+        transport.receiver = self
         self._exchanges = Exchanges(transport, ranks)
         self._departed: list[int] = []
         try:

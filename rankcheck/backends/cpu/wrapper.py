@@ -1,4 +1,4 @@
-"""The wrapper around one backend's group."""
+"""The public wrapper, around any group that has the array methods."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from datetime import timedelta
 from typing import Any
 
 from rankcheck.backends.cpu.array_calls import Array, ArrayCall, ArrayMethods, Work, device_of
-from rankcheck.engine import MAX_REQUESTS, Call, Request
 from rankcheck.errors import DistBackendError
 from rankcheck.fingerprint import Arguments, TensorMeta, describe_call
-from rankcheck.model import ASYNC, BLOCKING, DEFAULT_GROUP, MONITORED_BARRIER
+from rankcheck.model import ASYNC, BLOCKING, DEFAULT_GROUP, MONITORED_BARRIER, Call, Request
 from rankcheck.store import seconds_of
-from rankcheck.wrapper import CheckedGroup, Session, group_id
+from rankcheck.wrapper import CheckedGroup, Session
 
 _made: weakref.WeakKeyDictionary[Session, Counter[tuple[str, tuple[int, ...]]]] = weakref.WeakKeyDictionary()
 
@@ -52,19 +51,17 @@ class ProcessGroupWrapper(CheckedGroup, ArrayMethods):
             key = f"{name}/{made[name, tuple(members)]}"
         if timeout is None and isinstance(getattr(inner, "timeout", None), timedelta):
             timeout = seconds_of(inner.timeout)
-        super().__init__(helper, group_id(helper, key, members), name, members, timeout)
+        super().__init__(helper, key, name, members, timeout)
         self.group.interrupt = self._abort_inner
-        self._array_requests: dict[tuple[object, ...], Request] = {}
 
     def rank(self) -> int:
-        return self.group.route.position
+        return self.group.position
 
     def size(self) -> int:
         return len(self.group.members)
 
     def shutdown(self) -> None:
         """Tell the other ranks that this one has destroyed the group, and shut `inner` down."""
-        self.session.interrupt_stuck_groups()
         self.end("destroyed", sys.exc_info()[1])
         self.group.checked = False
         if hasattr(self.inner, "shutdown"):
@@ -73,34 +70,33 @@ class ProcessGroupWrapper(CheckedGroup, ArrayMethods):
     def _submit(self, call: ArrayCall, async_op: bool) -> Work:
         return self._check_and_start(call, async_op, self.inner, "")
 
-    def _check_and_start(self, call: ArrayCall, async_op: bool, backend: Any, lane: str) -> Work:
-        """`lane` names the backend, in a group that has several, since each orders its own calls."""
+    def _check_and_start(self, call: ArrayCall, async_op: bool, backend: Any, backend_name: str) -> Work:
+        """`backend_name` names the backend, in a group that has several, since each orders its own calls."""
         method = backend_method(backend, call)
-        work, checked = self.run(self._request(call, async_op, lane), sys._getframe(), method, *call.arguments)
+        work, checked = self.run(self._request(call, async_op, backend_name), sys._getframe(), method, *call.arguments)
         work = work or Finished()
         return finish(work if checked is None else _CheckedWork(self, checked, work), call, async_op)
 
-    def _request(self, call: ArrayCall, async_op: bool, lane: str) -> Request:
+    def _request(self, call: ArrayCall, async_op: bool, backend_name: str) -> Request:
         own, whole = tuple(map(_meta, call.own)), tuple(map(_meta, call.whole))
         op = call.op.name.lower() if call.op else None
         arguments = Arguments(
             self.rank(), self.size(), own, whole, call.root, op, call.send_splits, call.receive_splits
         )
-        key = (call.form, arguments, lane, async_op, call.peer, call.tag, call.timeout, call.batched)
-        if request := self._array_requests.get(key):
+        key = (call.form, arguments, backend_name, async_op, call.peer, call.tag, call.timeout, call.batched)
+        if request := self.requests.get(key):
             return request
-        if len(self._array_requests) >= MAX_REQUESTS:
-            self._array_requests.clear()
-        request = self._array_requests[key] = Request(
+        request = Request(
             describe_call(call.form, arguments),
             self.rank(),
-            lane,
+            backend_name,
             ASYNC if async_op else BLOCKING,
             peer=None if call.peer is None else self.group.members[call.peer],
             tag=call.tag,
             timeout=None if call.timeout is None else seconds_of(call.timeout),
-            held=not call.batched and call.form != MONITORED_BARRIER,  # a hold would eat into its own timeout
+            may_hold=not call.batched and call.form != MONITORED_BARRIER,  # a hold would eat into its own timeout
         )
+        self.keep_request(key, request)
         return request
 
     def _abort_inner(self) -> bool:

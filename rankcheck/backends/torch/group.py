@@ -7,23 +7,21 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankcheck.backends.cpu import ProcessGroupWrapper
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name
-from rankcheck.engine import MAX_REQUESTS, Request
 from rankcheck.fingerprint import Arguments, describe_call
-from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM
-from rankcheck.wrapper import Session
+from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM, Request, traits_of
+from rankcheck.wrapper import CheckedGroup, Session
 
-FAKE = "fake"
-_TAGLESS = ("nccl", "xccl")
 _plain_wait: Callable[..., Any] = dist.Work.wait
 
 
-class TorchGroup(ProcessGroupWrapper):
+class TorchGroup(CheckedGroup):
+    """Checks the calls of one `torch.distributed.ProcessGroup`, which stays the user's own object."""
+
     def __init__(self, session: Session, name: str, members: Sequence[int], key: str, timeout: float | None) -> None:
-        super().__init__(None, session, name=name, members=members, key=key, timeout=timeout)
-        self.requests: dict[tuple[Any, ...], Request | None] = {}
+        super().__init__(session, key, name, members, timeout)
+        self.inner: Any = None
         self.open_batch: Any = None  # the device of a `_coalescing_manager` block that has not ended
         self._backends: dict[str, str] = {}
 
@@ -36,9 +34,8 @@ class TorchGroup(ProcessGroupWrapper):
         self.group.interrupt = self._interrupt
 
     def learn(self, key: tuple[Any, ...], op: Op, arguments: Sequence[Any], style: str) -> Request | None:
-        if len(self.requests) >= MAX_REQUESTS:
-            self.requests.clear()
-        request = self.requests[key] = self._describe(op, arguments, style)
+        request = self._describe(op, arguments, style)
+        self.keep_request(key, request)
         return request
 
     def _describe(self, op: Op, arguments: Sequence[Any], style: str) -> Request | None:
@@ -47,16 +44,21 @@ class TorchGroup(ProcessGroupWrapper):
         own, whole = (() if index is None else flat(arguments[index]) for index in (op.own, op.whole))
         tensors = own or [tensor for argument in arguments for tensor in flat(argument)]
         device = tensors[0].device.type if tensors else "cpu"
-        backend = self._backends.get(device)
+        backend = self._backends.get(device, "")
+        traits = traits_of(backend)
         root, peer = named.get("root_rank"), named.get("dst", named.get("src"))
-        if backend in (None, FAKE) or any(r is not None and not 0 <= r < len(members) for r in (root, peer)):
+        if not backend or traits.is_fake or any(r is not None and not 0 <= r < len(members) for r in (root, peer)):
             return None
-        if op.is_transfer and backend == "gloo" and not (len(own) == 1 and _is_plain(own[0]) and device == "cpu"):
+        if (
+            op.is_transfer
+            and traits.plain_transfers_only
+            and not (len(own) == 1 and _is_plain(own[0]) and device == "cpu")
+        ):
             return None
-        if op.is_transfer and backend == "gloo" and peer == self.group.route.position:
+        if op.is_transfer and traits.plain_transfers_only and peer == self.group.position:
             return None
         call = Arguments(
-            rank=self.group.route.position,
+            rank=self.group.position,
             size=len(members),
             tensors=[meta(tensor) for tensor in own],
             whole=[meta(tensor) for tensor in whole],
@@ -64,33 +66,33 @@ class TorchGroup(ProcessGroupWrapper):
             reduce_op=None if op.reduce_op is None else reduce_op_name(arguments[op.reduce_op]),
             send_splits=named.get("input_split_sizes", ()),
             receive_splits=named.get("output_split_sizes", ()),
-            backend=str(backend),
+            backend=traits.buffers,
         )
-        on_device = device != "cpu" and backend != "gloo"
+        on_device = device != "cpu" and traits.queues_on_device
         monitored = op.form == MONITORED_BARRIER
         synchronous = style == "blocking" or named.get("async_op") is False or monitored
         moves_nothing = bool(own) and not op.is_transfer and not any(t.numel() for t in (*own, *whole))
         if not synchronous or moves_nothing:
-            manner: str = ASYNC
+            manner = ASYNC
         else:
             manner = STREAM if on_device and op.form != "barrier" else BLOCKING
         milliseconds = named.get("timeout") or -1
         return Request(
             describe_call(op.form, call),
             call.rank,
-            str(backend),
+            backend,
             manner,
             on_device=on_device,
             peer=None if peer is None else members[peer],
-            tag=0 if backend in _TAGLESS else named.get("tag", 0),
+            tag=named.get("tag", 0) if traits.uses_tags else 0,
             timeout=milliseconds / 1000 if milliseconds > 0 else None,
-            held=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
+            may_hold=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
         )
 
     def _interrupt(self) -> bool:
-        if self._backends.get("cpu") == "gloo" and (inner := self.inner) is not None:
-            internals.wake_gloo(inner, _plain_wait)
-        return set(self._backends.values()) == {"gloo"}
+        if traits_of(self._backends.get("cpu", "")).woken_by_timeout and (inner := self.inner) is not None:
+            internals.wake_by_timeout(inner, _plain_wait)
+        return all(traits_of(backend).woken_by_timeout for backend in self._backends.values())
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -17,9 +17,8 @@ import torch.distributed as dist
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.ops import Op
-from rankcheck.engine import Call
 from rankcheck.errors import DistError
-from rankcheck.model import BLOCKING
+from rankcheck.model import BLOCKING, Call
 
 _UNKNOWN: Any = object()
 _Origin = tuple[TorchGroup, Call]
@@ -79,7 +78,7 @@ def _kernel(
                     request = None
                 elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                     # Replays bypass the hook, and ranks need not capture in step.
-                    group.session.host.say_once("graph", "a group whose calls a CUDA graph captures is not checked")
+                    group.session.say_once("graph", "a group whose calls a CUDA graph captures is not checked")
                     unwrap(inner)
                     request = None
         except Exception as error:
@@ -149,7 +148,8 @@ def _patch_wait() -> None:
 
 def _note_future(work: Any) -> None:
     if tracked := _handles.get(id(work)):
-        tracked[1][1].has_future = True
+        group, call = tracked[1]
+        group.session.engine.note_future(call)
 
 
 def _source(work: Any, group: TorchGroup) -> int | None:

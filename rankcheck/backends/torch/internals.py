@@ -272,7 +272,7 @@ def source_rank(work: Any) -> int:
     return int(work._source_rank())
 
 
-def wake_gloo(group: Any, wait: Callable[..., Any]) -> None:
+def wake_by_timeout(group: Any, wait: Callable[..., Any]) -> None:
     """Fail every call stuck on a Gloo group. Only a receive that times out does that; `abort` does not."""
     backend = group._get_backend(torch.device("cpu"))
     for peer in [peer for peer in range(group.size()) if peer != group.rank()][:16]:

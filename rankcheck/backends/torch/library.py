@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
-from rankcheck.backends.torch.group import FAKE
+from rankcheck.model import traits_of
 from rankcheck.store import Store
 from rankcheck.wrapper import Library
 
@@ -52,8 +53,7 @@ def why_unseen(group: Any) -> str:
     """Say why a group's calls would not pass through the hook, or return "" if they do."""
     kind = type(group)
     if kind is dist.ProcessGroup:
-        backends = set(internals.backend_names(group).values())
-        return "its backend is fake, so there are no other ranks" if backends == {FAKE} else ""
+        return "its backend is fake, so there are no other ranks" if is_fake(internals.backend_names(group)) else ""
     if isinstance(group, dist.ProcessGroup):
         return f"{kind.__name__} is a Python subclass of ProcessGroup, whose calls bypass torch's dispatcher"
     if hasattr(group, "allreduce"):
@@ -62,3 +62,7 @@ def why_unseen(group: Any) -> str:
     return f"a {kind.__name__} is not a ProcessGroup" + next(
         (h for name, h in hints.items() if hasattr(group, name)), ""
     )
+
+
+def is_fake(backends: Mapping[str, str]) -> bool:
+    return bool(backends) and all(traits_of(backend).is_fake for backend in backends.values())

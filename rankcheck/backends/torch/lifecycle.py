@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,30 +12,28 @@ import torch.distributed as dist
 
 from rankcheck._console import say
 from rankcheck.backends.torch import hook, internals, latecomers
-from rankcheck.backends.torch.group import FAKE, TorchGroup
+from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
-from rankcheck.backends.torch.library import LIBRARY, why_unseen
-from rankcheck.errors import NotCheckedError, also
-from rankcheck.helper import WORLD
-from rankcheck.model import DEFAULT_GROUP
-from rankcheck.report import Report
+from rankcheck.backends.torch.library import LIBRARY, is_fake, why_unseen
+from rankcheck.errors import DesyncError, NotCheckedError, also
+from rankcheck.model import DEFAULT_GROUP, traits_of
 from rankcheck.settings import Settings
 from rankcheck.store import host_of
-from rankcheck.wrapper import Session, Startup, leave, note_creation, note_outcome
+from rankcheck.wrapper import World, note_outcome
 
 
 class _State:
-    """This process's share of one world."""
+    """What is checked of torch's default world."""
 
-    def __init__(self) -> None:
-        self.session: Session | None = None
-        self.checks_every_group = False
+    def __init__(self, world: World | None = None) -> None:
+        self.world = world
+        self.checks_every_group = world is not None  # after `wrap` alone, only the groups that were wrapped
         self.left_alone: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.incarnations = Counter[str]()
 
 
 _settings: Settings | None = None  # set once every world is to be checked
 _state = _State()
+_own_worlds: dict[int, World] = {}  # of groups that are no part of the default world, by the group's id
 _hooked = False
 
 
@@ -50,12 +47,12 @@ def switch_on(settings: Settings) -> None:
         internals.around_group_creation(_create)
         internals.around_store_creation(lambda given, make: latecomers.host_store(_settings or settings, given, make))
     if dist.is_initialized() and not _state.checks_every_group:
-        world = dist.group.WORLD
-        if reason := why_unseen(world):
+        default = dist.group.WORLD
+        if reason := why_unseen(default):
             raise _refusal(reason)
-        session = _state.session or Session(world.rank(), world.size(), settings, LIBRARY)
-        if _meet(session, world, "install", range(world.size()), "did not call rankcheck.install()") is not None:
-            _state.session, _state.checks_every_group = session, True
+        world = _state.world or World(default.rank(), default.size(), settings, LIBRARY)
+        if _meet(world, default, "install", range(default.size()), "did not call rankcheck.install()") is not None:
+            _state.world, _state.checks_every_group = world, True
 
 
 def wrap(group: Any, settings: Settings) -> Any:
@@ -70,14 +67,17 @@ def wrap(group: Any, settings: Settings) -> Any:
         return group
     members = internals.global_ranks(inner)
     if members is None:  # assembled by hand, so it is a world of its own
-        session = Session(inner.rank(), inner.size(), settings, LIBRARY)
+        world = World(inner.rank(), inner.size(), settings, LIBRARY)
     else:
-        session = _state.session or Session(dist.get_rank(), dist.get_world_size(), settings, LIBRARY)
+        world = _state.world or World(dist.get_rank(), dist.get_world_size(), settings, LIBRARY)
     ranks = members or range(inner.size())
-    if (rendezvous := _meet(session, inner, "wrap", ranks, "did not call rankcheck.wrap() on this group")) is not None:
-        _state.session = _state.session if members is None else session
+    if (number := _meet(world, inner, "wrap", ranks, "did not call rankcheck.wrap() on this group")) is not None:
+        if members is None:
+            _own_worlds[id(inner)] = world
+        else:
+            _state.world = world
         _state.left_alone.discard(inner)
-        _register(TorchGroup(session, _title(inner), ranks, str(rendezvous), None), inner)
+        _register(TorchGroup(world.session, _title(inner), ranks, str(number), None), inner)
     return group
 
 
@@ -90,18 +90,15 @@ def unwrap(group: Any) -> Any:
     return group
 
 
-def _meet(session: Session, inner: Any, topic: str, members: Sequence[int], why_absent: str) -> int | None:
-    problem = internals.what_is_missing()
-    store, rendezvous = inner.get_group_store(), None
-    try:
-        timeout = None if problem else internals.timeout_of(inner)
-        rendezvous = Startup(session, store, topic, members, host_of(store), timeout, problem).complete(why_absent)
-    finally:
-        if rendezvous is None and session is not _state.session:
-            session.close()
-    if rendezvous is not None:
+def _meet(world: World, inner: Any, topic: str, members: Sequence[int], why_absent: str) -> int | None:
+    """Start checking among the members of a group that exists. Return the id of their rendezvous, if they met."""
+    problem, store = internals.what_is_missing(), inner.get_group_store()
+    timeout = None if problem else internals.timeout_of(inner)
+    with world.starting(store, host_of(store), timeout, problem, topic, members) as startup:
+        number = startup.complete(why_absent)
+    if number is not None:
         _install_hooks()
-    return rendezvous
+    return number
 
 
 def _install_hooks() -> None:
@@ -114,21 +111,22 @@ def _install_hooks() -> None:
 
 
 def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
-    if set(spec.backends.values()) == {FAKE} or _settings is None:
+    if is_fake(spec.backends) or _settings is None:
         return make()
     if not spec.members:
         return _create_world(spec, make, _settings)
-    session = _state.session
-    if session is None or not _state.checks_every_group:
+    world = _state.world
+    if world is None or not _state.checks_every_group:
         return make()
+    session = world.session
     # This frame is put in no variable: the cycle would keep the group alive after it is destroyed.
     if session.rank not in spec.members:
-        note_creation(session, spec.name, spec.members, 0, sys._getframe())
+        world.pass_by(spec.name, spec.members, sys._getframe())
         return make()
     group = None
     with session.guard():
         title = _title_of(spec.name, spec.description)
-        group = TorchGroup(session, title, spec.members, _key(spec.name), spec.timeout)
+        group = TorchGroup(session, title, spec.members, world.key_of(spec.name), spec.timeout)
     if group is None:
         return make()
     made = group.create(spec.name, _connects_at_once(spec), sys._getframe(), make)
@@ -146,51 +144,43 @@ def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) 
         made = make()
         _give_up(settings, "the MPI backend has no store in which the ranks could meet", made[0].rank() == 0)
         return made
-    session, members = Session(spec.rank, spec.size, settings, LIBRARY), range(spec.size)
-    try:
-        problem = internals.what_is_missing()
-        arrival = Startup(session, spec.store, WORLD, members, host_of(spec.store), spec.timeout, problem)
-        rendezvous = arrival.rendezvous
+    world = World(spec.rank, spec.size, settings, LIBRARY)
+    with world.starting(spec.store, host_of(spec.store), spec.timeout, internals.what_is_missing()) as startup:
+        rendezvous = startup.rendezvous
         made = latecomers.watch(rendezvous, spec.store, settings, spec.timeout or 0, make) if rendezvous else make()
         if reason := why_unseen(made[0]):
             _give_up(settings, reason, spec.rank == 0)
         elif _connects_at_once(spec):
-            arrival.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
+            startup.complete("did not switch it on. Set RANKCHECK on every rank", all_have_come=True)
         else:
-            arrival.complete("did not reach init_process_group in time, or RANKCHECK is not set there")
-    finally:
-        if not session.id:
-            session.close()
-    if session.id:
-        _state = _State()
-        _state.session, _state.checks_every_group = session, True
-        with session.guard():
+            startup.complete("did not reach init_process_group in time, or RANKCHECK is not set there")
+    if world.is_checked:
+        _state = _State(world)
+        with world.session.guard():
             _install_hooks()
-            _register(TorchGroup(session, DEFAULT_GROUP, members, spec.name, spec.timeout), made[0])
+            _register(TorchGroup(world.session, DEFAULT_GROUP, range(spec.size), spec.name, spec.timeout), made[0])
     return made
 
 
 def _connects_at_once(spec: GroupSpec) -> bool:
-    lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() in ("1", "true", "y", "yes")
-    return spec.eager or ("gloo" in spec.backends.values() and not lazy)
+    return spec.eager or any(traits_of(backend).connects_when_made() for backend in spec.backends.values())
 
 
 def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
     """Take on a group that was made before `install`, or in a way that we do not see, such as `split_group`."""
-    session = _state.session
-    if session is None or not _state.checks_every_group or inner in _state.left_alone:
+    world = _state.world
+    if world is None or not _state.checks_every_group or inner in _state.left_alone:
         return None
+    session = world.session
     with session.guard(), session.lock:
         if group := hook.checked.get(id(inner)):
             return group
         members = internals.global_ranks(inner)
         if members is not None and session.rank in members and not why_unseen(inner):
-            key = _key(internals.common_name(inner))
+            key = world.key_of(internals.common_name(inner))
             return _register(TorchGroup(session, _title(inner), members, key, None), inner)
         if members is None and not quietly and not why_unseen(inner):
-            session.host.say_once(
-                "unknown", "a group that torch does not list is unchecked; rankcheck.wrap() checks it"
-            )
+            session.say_once("unknown", "a group that torch does not list is unchecked; rankcheck.wrap() checks it")
     _state.left_alone.add(inner)
     return None
 
@@ -203,55 +193,51 @@ def _register(group: TorchGroup, inner: Any) -> TorchGroup:
 
 def _release(inner: Any, how: str) -> None:
     if group := hook.checked.pop(id(inner), None):
-        group.session.interrupt_stuck_groups()
         group.end(how, sys.exc_info()[1] if how == "destroyed" else None)
-        if how == "destroyed" and group.session is not _state.session:
-            leave(group.session, how, sys.exc_info()[1])
+        if (world := _own_worlds.pop(id(inner), None)) and how == "destroyed":
+            world.destroy()
         group.inner = None
         hook.forget_handles()
 
 
 def _before_shutdown(inner: Any) -> None:
-    group, session = hook.checked.get(id(inner)), _state.session
+    group = hook.checked.get(id(inner))
     pending_error = _retire(inner, patient=True)
-    if group and group.group.broken_by and "nccl" in internals.backend_names(inner).values():
-        inner.abort()  # NCCL's shutdown would wait for a call that can never end
-    if pending_error and session:
-        raise session.desync_error(pending_error)
+    waits = (
+        any(traits_of(backend).shutdown_waits for backend in internals.backend_names(inner).values())
+        if group
+        else False
+    )
+    if group and group.group.broken_by and waits:
+        inner.abort()  # the shutdown would wait for a call that can never end
+    if pending_error:
+        raise pending_error
 
 
 def _before_abort(inner: Any) -> None:
     # Torch aborts inside an open NCCL batch, so this must neither wait nor raise.
-    if session := _state.session:
-        with session.lock:
-            session.engine.verdicts.waive()
+    if world := _state.world:
+        with world.session.locked() as engine:
+            engine.waive()
     _retire(inner, patient=False)
 
 
-def _retire(inner: Any, patient: bool) -> Report | None:
-    """Stop checking a group that is being destroyed. Return the report of a fault that has yet to be raised."""
+def _retire(inner: Any, patient: bool) -> DesyncError | None:
+    """Stop checking a group that is being destroyed. Return the error for a fault that has yet to be raised."""
     global _state
-    session = _state.session
-    if session is None or inner is not dist.group.WORLD:
+    world = _state.world
+    if world is None or inner is not dist.group.WORLD:
         _state.left_alone.add(inner)
         _release(inner, "destroyed")
         return None
     _state = _State()
-    pending_error = leave(session, "destroyed", sys.exc_info()[1], patient)
+    pending_error = world.destroy(patient)
     for key, group in list(hook.checked.items()):
-        if group.session is session:
+        if group.session is world.session:
             group.end("destroyed")
             hook.checked.pop(key).inner = None
     hook.forget_handles()
     return pending_error
-
-
-def _key(name: str) -> str:
-    """A counted name is never used twice in a world, but a hashed one can be."""
-    if name.isdigit():
-        return name
-    _state.incarnations[name] += 1
-    return f"{name}/{_state.incarnations[name]}"
 
 
 def _title(inner: Any) -> str:

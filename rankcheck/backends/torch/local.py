@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 from rankcheck.backends.torch.lifecycle import switch_on
+from rankcheck.model import KNOWN_BACKENDS
 from rankcheck.settings import Settings
-
-_BACKENDS = ("gloo", "nccl", "xccl", "ucc", "mpi")
 
 
 def join_after_fork(store: Path, rank: int, size: int) -> Any:
@@ -27,4 +26,4 @@ def join_after_fork(store: Path, rank: int, size: int) -> Any:
 def built_backends() -> list[str]:
     if not dist.is_available():
         return []
-    return [name for name in _BACKENDS if getattr(dist, f"is_{name}_available", bool)()]
+    return [name for name in KNOWN_BACKENDS if getattr(dist, f"is_{name}_available", bool)()]

@@ -1,0 +1,81 @@
+"""What the engine asks its session to do, beside sending messages. Each may be slow, so none runs under the lock.
+
+Where an effect has `then`, the session calls that with the result, under the lock again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankcheck.engine.snapshot import Snapshot
+from rankcheck.helper import Note
+from rankcheck.model import Group
+from rankcheck.report import Report
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Complete a snapshot with what only the process knows, and pack it."""
+
+    snapshot: Snapshot
+    then: Callable[[bytes], None]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Run a pure function, such as a diagnosis."""
+
+    task: Callable[[], Any]
+    then: Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Print and save a report, once for each `occasion` on this host, with traces. The result has its path."""
+
+    report: Report
+    occasion: str
+    own: Snapshot
+    departed: Sequence[bytes]  # the last states of ranks that cannot save their own
+    then: Callable[[Report], None]
+
+
+@dataclass(frozen=True)
+class Warn:
+    """Print a warning."""
+
+    report: Report
+
+
+@dataclass(frozen=True)
+class Say:
+    """Print a line, unless a rank on this host has printed one on this topic."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """Wake the calls that are stuck in a group's backend. The result says whether that could be done."""
+
+    group: Group
+    then: Callable[[bool], None]
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Pass a message to an observer."""
+
+    peer: int
+    note: Note
+
+
+@dataclass(frozen=True)
+class Terminate:
+    """Say farewell, and end the process with a failure status."""
+
+
+Effect = Describe | Compute | Publish | Warn | Say | Interrupt | Deliver | Terminate

@@ -1,0 +1,72 @@
+"""What the rank that leads a survey decides, and tells every rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankcheck._ranks import name_ranks
+from rankcheck.diagnosis import Evidence, explain_finding
+from rankcheck.model import CREATE, CommandKind, FaultKind, Finding
+from rankcheck.report import Report
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A fault, and the calls that it stops."""
+
+    report: Report
+    recoverable: bool = False  # nothing was sent, so the group can be used again
+    round: tuple[int, int] | None = None  # this collective is stopped, on ranks that come to it later too
+    calls: tuple[tuple[int, int], ...] = ()  # these (rank, serial) are stopped
+    groups: tuple[int, ...] = ()  # these refuse all further calls
+    ends_job: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    """What to do about one call, its group or the job."""
+
+    kind: CommandKind
+    group: int
+    channel: int
+    sequence: int
+    rank: int | None = None  # the only rank that it is for
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class News:
+    """One of these three."""
+
+    verdict: Verdict | None = None
+    command: Command | None = None
+    said: int | None = None  # a warning on this topic has been given
+
+
+def reach_verdict(finding: Finding, evidence: Evidence, latest: Report | None) -> Verdict:
+    """Word a fault and decide what it stops. One that follows from the `latest` keeps that report."""
+    first, kind = finding.calls[0].call, finding.kind
+    watch = evidence.settings.mode == "watch"
+    endings = [evidence.ending(rank, first.group) for rank in finding.suspects if kind is FaultKind.MISSING]
+    follows = endings and all(ending and ending.ours for ending in endings)
+    report = latest if follows and latest else explain_finding(evidence, finding)
+    if kind is FaultKind.TIMEOUT and first.on_device:
+        # The device's watchdog ends the job. Only it knows of extensions, such as Inductor's while compiling.
+        return Verdict(report, recoverable=True)
+    calls = tuple((rank, call.serial) for rank, call in finding.calls if call.is_transfer)
+    unsent = not watch and not any(call.forwarded for _, call in finding.calls)
+    one_channel = len({call.channel for _, call in finding.calls}) == 1
+    if kind is FaultKind.MISMATCH and unsent and first.op != CREATE and one_channel:
+        return Verdict(report, True, None if calls else (first.channel, first.sequence), calls)
+    # When the peer of a send has left, the other pairs of that group are none the worse.
+    groups = () if calls and kind is FaultKind.MISSING else tuple({call.group for _, call in finding.calls})
+    return Verdict(report, calls=calls, groups=groups, ends_job=watch and kind is not FaultKind.TIMEOUT)
+
+
+def command_for(finding: Finding) -> Command:
+    rank, call = finding.calls[0]
+    kind = finding.kind if isinstance(finding.kind, CommandKind) else CommandKind.RELEASE
+    reason = ""
+    if kind is CommandKind.STAND_DOWN:
+        reason = f"the helper's messages are not getting through to or from {name_ranks(finding.suspects)}"
+    return Command(kind, call.group, call.channel, call.sequence, rank if call.is_transfer else None, reason)

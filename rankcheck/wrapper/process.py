@@ -1,0 +1,92 @@
+"""What a session needs of the process that it runs in: to look at it, to write, and to end it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from rankcheck._console import say
+from rankcheck.capture import Describer, for_reading, main_stack, scopes_of, survey_threads
+from rankcheck.engine import Snapshot
+from rankcheck.model import PeerInfo, RankState
+from rankcheck.report import Report, first_on_host, output_folder, publish_report, show_report
+from rankcheck.settings import Settings
+from rankcheck.traces import TRACE_FORMAT, Header, save_trace
+from rankcheck.wrapper.outcomes import note_fault, note_outcome
+
+
+@dataclass(frozen=True)
+class Library:
+    """What an adapter knows about its array library."""
+
+    error: type[Exception] | None = None  # its users' `except` should catch our errors too
+    device: Callable[[], str] = lambda: "cpu"
+    describe: Describer = lambda value: None
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def exit_now(status: int = 1) -> NoReturn:
+    """End without running exit handlers."""
+    flush_output()
+    os._exit(status)
+
+
+class Process:
+    """The real process. A simulation puts its own in this one's place."""
+
+    def __init__(self, world_size: int, settings: Settings, library: Library) -> None:
+        self.world_size = world_size
+        self.settings = settings
+        self.library = library
+        self._started = time.time()
+
+    def header(self, job: str, peer: PeerInfo) -> Header:
+        where, ignore = (peer.host, peer.pid, peer.device), tuple(sorted(self.settings.ignore))
+        return Header(TRACE_FORMAT, job, peer.rank, self.world_size, *where, self.settings.mode, ignore, self._started)
+
+    def describe(self, snapshot: Snapshot, now: float) -> tuple[RankState, list[int]]:
+        """Complete a state with threads, source lines and variables. Also return the callers that have ended."""
+        state = snapshot.state
+        threads = survey_threads(snapshot.callers, snapshot.calls, snapshot.last_site, now)
+        state.waits += tuple(threads.waits)
+        state.free_threads += tuple(threads.free)
+        if state.detailed:
+            state.device = self.library.device()
+            state.sites = {key: replace(site, frames=for_reading(site.frames)) for key, site in state.sites.items()}
+            state.stack = () if state.ending else main_stack()
+        if snapshot.locals_of is not None:
+            state.scopes = scopes_of(snapshot.locals_of, self.library.describe)
+        return state, threads.ended
+
+    def publish(self, report: Report, occasion: str, traces: Sequence[tuple[Header, RankState]]) -> Report:
+        """Print and save a report once on this host, and return it with its path. The first trace is this rank's."""
+        # Traces first: once the report is out, another rank may raise and the launcher kill this one.
+        with contextlib.suppress(OSError):
+            folder = output_folder(self.settings.directory, report.job)
+            for index, (header, state) in enumerate(traces):
+                save_trace(folder, header, state, overwrite=index == 0)
+        report = publish_report(report, self.settings.directory, occasion)
+        note_fault(report)
+        return report
+
+    def warn(self, report: Report) -> None:
+        show_report(report)
+
+    def say_once(self, job: str, topic: str, text: str) -> None:
+        note_outcome(topic, text=text)
+        with first_on_host(f"{job}-{topic}") as first:
+            if first:
+                say(text)
+
+    def terminate(self) -> None:
+        exit_now()
