@@ -7,8 +7,12 @@ def on_import_torch() -> None:
     if not any(name[:4].upper() == "RANK" and "CH" in name[4:7].upper() for name in os.environ):
         return
     try:
-        from rankcheck.settings import Settings
+        from rankcheck.settings import FAKE_CUDA, Settings
 
+        if FAKE_CUDA in os.environ:
+            from rankcheck.backends.fake_cuda import install
+
+            install()
         settings = Settings.read()
         settings.complain()
         if settings.mode != "off":

@@ -19,6 +19,7 @@ IGNORABLE = (
 )  # fmt: skip
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
+FAKE_CUDA = "_RANKCHECK_FAKE_CUDA"  # set for the processes of `rankcheck run --cpu`
 _ALREADY_SAID = "_RANKCHECK_SAID"
 
 

@@ -15,6 +15,7 @@ from rankcheck._launch.job import LaunchError, Result, run_job
 from rankcheck._launch.outcomes import Event, Outcomes, is_desync, report_in, word_exit
 from rankcheck._launch.output import ERR, OUT, Output, to_console
 from rankcheck._launch.whereabouts import answer_with_stack, locate
+from rankcheck._launch.without_gpus import lacks_gpus, what_needs_a_gpu
 
 __all__ = [
     "BACKENDS",
@@ -32,6 +33,7 @@ __all__ = [
     "checked_environment",
     "has_torch",
     "is_desync",
+    "lacks_gpus",
     "locate",
     "mark_of",
     "of_rank",
@@ -39,5 +41,6 @@ __all__ = [
     "reserved_port",
     "run_job",
     "to_console",
+    "what_needs_a_gpu",
     "word_exit",
 ]

@@ -11,11 +11,11 @@ from pathlib import Path
 from rankcheck._console import printable, say, write
 from rankcheck._launch import OUT, LaunchError, Result, run_job, to_console
 from rankcheck._ranks import name_ranks
-from rankcheck.cli import ci_formats, durations
+from rankcheck.cli import ci_formats, durations, without_gpus
 from rankcheck.cli.program import DEFAULT_RANKS, resolve
 from rankcheck.cli.verdict import Exit, Verdict, judge, word_counts
 from rankcheck.report import Report, save_report
-from rankcheck.settings import Settings
+from rankcheck.settings import FAKE_CUDA, Settings
 
 _MAX_RANKS = 1024
 _USAGE = """\
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--ranks", metavar="N", help=f"how many ranks to start (default: {DEFAULT_RANKS})")
     add("-m", "--module", action="store_true", help="run a module, as python -m does")
+    add("--cpu", action="store_true", help="run a program that is written for CUDA and NCCL on CPUs and Gloo")
     add("--timeout", metavar="SECONDS", help="say where each rank is after this long, and end the job; 90s, 10m, 1h")
     add("--no-restart", action="store_true", help="end a launcher before it retries a fault of the program")
     add("--junit", metavar="FILE", help="write the verdict as JUnit XML")
@@ -56,13 +57,16 @@ def _run(arguments: argparse.Namespace) -> int:
         _save_junit(arguments.junit, b"")  # now, and not after an hour's run; nor must an earlier verdict stand
     Settings.read({name: value for name, value in os.environ.items() if name != "RANKCHECK"}).complain()
 
+    environment = {**os.environ, FAKE_CUDA: "1"} if arguments.cpu else os.environ
     try:
-        result = run_job(command, ranks, port=port, timeout=timeout, restart_bugs=not arguments.no_restart)
+        result = run_job(
+            command, ranks, port=port, timeout=timeout, environment=environment, restart_bugs=not arguments.no_restart
+        )
     except LaunchError:
         if arguments.junit and os.path.isfile(arguments.junit) and not os.path.islink(arguments.junit):
             os.unlink(arguments.junit)
         raise
-    verdict = judge(result, timeout)
+    verdict = without_gpus.amend(judge(result, timeout), result, arguments.cpu)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         to_console(OUT, "".join(line + "\n" for line in ci_formats.github_annotations(verdict, result)))
     _summarise(verdict, result)

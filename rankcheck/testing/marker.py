@@ -22,6 +22,7 @@ class Wanted:
     size: int
     backend: str
     timeout: float
+    cpu: bool  # the CPU is to stand in for GPUs
 
 
 def refuse(message: str) -> NoReturn:
@@ -41,18 +42,23 @@ def read_marker(item: pytest.Function) -> Wanted:
     marker = item.get_closest_marker("ranks")
     assert marker is not None
 
-    def ranks(n: Any, *, backend: Any = None, timeout: Any = None) -> tuple[Any, Any, Any]:
-        return n, backend, timeout
+    def ranks(n: Any, *, backend: Any = None, timeout: Any = None, cpu: Any = False) -> tuple[Any, Any, Any, Any]:
+        return n, backend, timeout, cpu
 
     try:
-        size, backend, timeout = ranks(*marker.args, **marker.kwargs)
+        size, backend, timeout, cpu = ranks(*marker.args, **marker.kwargs)
     except TypeError as error:
         refuse(f"{str(error).rpartition('<locals>.')[2]}. Write {_USAGE}.")
     if type(size) is not int or not 1 <= size <= _MAX_RANKS:
         refuse(f"the number of ranks must be a whole number from 1 to {_MAX_RANKS}, not {size!r}")
+    if type(cpu) is not bool:
+        refuse(f"cpu must be True or False, not {cpu!r}")
+    if cpu and (backend not in (None, "auto", GLOO) or not has_torch()):
+        refuse("cpu=True needs torch, and runs on the backend 'gloo'")
+    backend = GLOO if cpu else backend
     backend = item.config.getini("rankcheck_backend") if backend is None else backend
     timeout = item.config.getini("rankcheck_timeout") if timeout is None else timeout
-    return Wanted(size, _backend(backend, item), _seconds(timeout))
+    return Wanted(size, _backend(backend, item), _seconds(timeout), cpu)
 
 
 def _seconds(timeout: Any) -> float:

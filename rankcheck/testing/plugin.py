@@ -19,7 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "ranks(n, backend='auto', timeout=300): run the test on n ranks, and fail it if they desync"
+        "markers",
+        "ranks(n, backend='auto', timeout=300, cpu=False): run the test on n ranks, and fail on a desync",
     )
 
 

@@ -24,11 +24,14 @@ import pytest
 from rankcheck._launch import EMBEDDED, ERR, GLOO, OUT, answer_with_stack, checked_environment, of_rank
 from rankcheck.errors import DesyncError
 from rankcheck.report import write_whole
+from rankcheck.settings import FAKE_CUDA
 from rankcheck.testing import cargo, expecting
 from rankcheck.testing.marker import Wanted
+from rankcheck.testing.own_group import give_way_to_init
 from rankcheck.wrapper import exit_now, flush_output
 
 ADAPTERS = {GLOO: "rankcheck.backends.torch", EMBEDDED: "rankcheck.distributed"}
+_FAKE_CUDA = "rankcheck.backends.fake_cuda"
 PASSED, FAILED, STOPPED, SKIPPED, XFAILED = "passed", "failed", "stopped", "skipped", "xfailed"
 
 
@@ -131,11 +134,17 @@ class _Rank:
     def _join(self) -> None:
         order = self._order
         adapter = import_module(ADAPTERS[order.wanted.backend])
+        if order.wanted.cpu:
+            os.environ[FAKE_CUDA] = "1"  # for the processes that the test starts
+            import_module(_FAKE_CUDA).install()
         if order.wanted.backend == GLOO:
             self._dist = adapter.join_after_fork(order.folder / "store", self._rank, order.wanted.size)
         else:
             adapter.init_process_group()
             self._dist = adapter
+        if order.wanted.cpu:
+            import_module(_FAKE_CUDA).adopt_world()
+        give_way_to_init(self._dist)
         expecting.place = expecting.Place(order.folder, self._rank, order.wanted.size, self._leave)
 
     def _leave(self) -> None:
@@ -148,6 +157,8 @@ class _Rank:
             self._finish(SKIPPED if isinstance(error, pytest.skip.Exception) else XFAILED, error.msg or "")
             self._leave()  # second, so that the reason is known before any rank misses this one
             exit_now(0)
+        if self._order.wanted.cpu:
+            import_module(_FAKE_CUDA).note_fatal(error)
         info = pytest.ExceptionInfo.from_exception(error)
         summary, text = info.exconly(tryshort=True), str(self._item.repr_failure(info))
         self._finish(STOPPED if _follows_from_a_report(error) else FAILED, summary, text, _pickled(error))

@@ -15,7 +15,19 @@ from typing import NoReturn
 
 import pytest
 
-from rankcheck._launch import Family, Outcomes, Output, is_desync, locate, mark_of, reserved_port, to_console, word_exit
+from rankcheck._launch import (
+    Family,
+    Outcomes,
+    Output,
+    is_desync,
+    lacks_gpus,
+    locate,
+    mark_of,
+    reserved_port,
+    to_console,
+    what_needs_a_gpu,
+    word_exit,
+)
 from rankcheck._ranks import fold, name_ranks
 from rankcheck.errors import ERROR_FOR_KIND
 from rankcheck.report import Report
@@ -39,6 +51,8 @@ class _End:
     reports: list[Report] = field(default_factory=list)  # that no block expected
     unchecked: str = ""
     overdue: str = ""
+    needs_gpu: str = ""  # under cpu=True, the line that could not run
+    hint: str = ""
 
     def with_outcome(self, outcome: str) -> dict[int, RankResult]:
         return {rank: result for rank, result in sorted(self.results.items()) if result.outcome == outcome}
@@ -89,6 +103,11 @@ def _follow(nursery: Nursery, wanted: Wanted, folder: Path, output: Output) -> _
     expected = expected_reports(outcomes)
     end.reports = [report for report in outcomes.reports() if report.id not in expected]
     end.unchecked = outcomes.why_unchecked()
+    errors = "\n".join(result.summary for result in end.with_outcome(FAILED).values())
+    if wanted.cpu and (errors or end.reports):
+        end.needs_gpu = what_needs_a_gpu(outcomes, end.reports, errors)
+    elif lacks_gpus(outcomes, errors):
+        end.hint = "rankcheck: the test seems to need CUDA or NCCL. To run it on CPUs, give the marker cpu=True."
     return end
 
 
@@ -96,6 +115,8 @@ def _conclude(item: pytest.Function, end: _End) -> None:
     __tracebackhide__ = True
     desyncs = [report for report in end.reports if is_desync(report)]
     failed, stopped = end.with_outcome(FAILED), end.with_outcome(STOPPED)
+    if end.needs_gpu:
+        _fail(item, [f"rankcheck: {end.needs_gpu}", *_word_tracebacks(failed)], _first_error(failed))
     parts = [_in_a_tests_terms(report).text for report in desyncs[:_MAX_REPORTS]]
     if desyncs and len(end.with_outcome(PASSED)) == len(end.results) and not end.deaths:
         parts.append("No rank let the error through. If it is meant, use rankcheck.testing.expect_desync().")
@@ -104,7 +125,7 @@ def _conclude(item: pytest.Function, end: _End) -> None:
         for status, ranks in fold(end.deaths, end.deaths.__getitem__).items():
             parts.append(f"rankcheck: {name_ranks(ranks)}: the process {word_exit(status)} before the test's end")
     if parts or end.overdue:
-        _fail(item, [*parts, end.overdue], _desync_error(desyncs[0]) if desyncs else _first_error(failed))
+        _fail(item, [*parts, end.overdue, end.hint], _desync_error(desyncs[0]) if desyncs else _first_error(failed))
     for result in end.with_outcome(XFAILED).values():
         pytest.xfail(result.summary)
     for result in end.with_outcome(SKIPPED).values():

@@ -1,0 +1,93 @@
+"""Groups that the program wants on NCCL, made on Gloo."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
+
+from rankcheck.backends.fake_cuda.callers import sees_gpus
+
+NCCL = dist.Backend.NCCL
+_asked_for: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+def stands_in(group: Any) -> bool:
+    """Say whether a group plays NCCL. One that was asked for on Gloo keeps Gloo's ways."""
+    group = dist.group.WORLD if group is None else group
+    return isinstance(group, dist.ProcessGroup) and group in _asked_for
+
+
+def adopt_world() -> None:
+    """Let a default group that exists already play NCCL."""
+    _asked_for[dist.group.WORLD] = NCCL
+
+
+def create(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run `init_process_group`, or the function behind `new_group`."""
+    given = inspect.signature(plain).bind(*args, **kwargs).arguments
+    asked = str(given.get("backend") or "undefined").lower()
+    if asked == "undefined":
+        asked = _asked_for.get(dist.group.WORLD, "") if dist.is_initialized() else NCCL
+    given.pop("device_id", None)
+    if NCCL not in asked:
+        return plain(**given)
+    for name in ("pg_options", "backend_options"):
+        given.pop(name, None)
+    made = plain(**given | {"backend": "gloo"})
+    group = dist.group.WORLD if plain.__name__ == "init_process_group" else made
+    if isinstance(group, dist.ProcessGroup):
+        _asked_for[group] = asked
+    return made
+
+
+def split(
+    parent_pg: Any = None,
+    split_ranks: Sequence[Sequence[int]] = (),
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`split_group`. Only the parent's members call it, so the new group's name cannot come from torch's count."""
+    parent = parent_pg or dist.group.WORLD
+    members = dist.get_process_group_ranks(parent)
+    own = next(([members[rank] for rank in part] for part in split_ranks if parent.rank() in part), None)
+    if own is None:
+        return None
+    world = dist.distributed_c10d._world
+    count, name = world.group_count, dist.distributed_c10d._process_group_name
+    _splits[tuple(own)] = number = _splits.get(tuple(own), 0) + 1
+    dist.distributed_c10d._process_group_name = lambda *args, **kwargs: f"split{number}-" + "-".join(map(str, own))
+    try:
+        return dist.new_group(own, timeout, backend or _asked_for.get(parent), group_desc=group_desc)
+    finally:
+        world.group_count, dist.distributed_c10d._process_group_name = count, name
+
+
+_splits: dict[tuple[int, ...], int] = {}  # how often each set of ranks has been split off
+
+
+def backend_of(plain: Any, group: Any = None) -> Any:
+    return _asked_for[group or dist.group.WORLD] if stands_in(group) and sees_gpus() else plain(group)
+
+
+def is_backend_available(plain: Any, backend: str) -> Any:
+    return (NCCL in backend.lower() and sees_gpus()) or plain(backend)
+
+
+class ProcessGroupNCCL:
+    """Only what programs use to give NCCL its options, which are dropped."""
+
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    NCCLConfig = SimpleNamespace
+
+    class Options(dist.ProcessGroupGloo._Options):  # type: ignore[misc]
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            super().__init__()
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = SimpleNamespace()

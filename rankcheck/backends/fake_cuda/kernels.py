@@ -1,0 +1,118 @@
+"""What torch does only on GPUs, or does otherwise there: autocast, SyncBatchNorm's kernels and compiling."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from rankcheck.backends.fake_cuda.devices import is_gpu, real_type
+
+# CUDA's autocast runs these in float32 and the CPU's does not. Their results are often what ranks exchange.
+_IN_FLOAT32 = (
+    "acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt softplus logsumexp layer_norm "
+    "group_norm cosine_similarity pow.Tensor_Scalar pow.Tensor_Tensor softmax.int log_softmax.int cumsum cumprod "
+    "sum sum.dim_IntList linalg_vector_norm"
+)
+_AUTOCAST = torch._C.DispatchKey.AutocastCPU
+
+
+def autocast(plain: Any, self: Any, device_type: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    if is_gpu(device_type):
+        _cast_as_cuda_does()
+        dtype = dtype or autocast_dtype()
+    plain(self, real_type(device_type), dtype, *args, **kwargs)
+
+
+def about_autocast(plain: Any, device_type: Any = "cuda") -> Any:
+    return plain(real_type(device_type))
+
+
+def autocast_dtype() -> Any:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float16
+
+
+@functools.cache  # which also keeps the library alive
+def _cast_as_cuda_does() -> Any:
+    library = torch.library.Library("aten", "IMPL")
+    for name in _IN_FLOAT32.split():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _AUTOCAST):
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            library.impl(name, functools.partial(_in_float32, op), "AutocastCPU")
+    return library
+
+
+def _in_float32(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
+        halves = (torch.float16, torch.bfloat16)
+        return op(*(a.float() if isinstance(a, torch.Tensor) and a.dtype in halves else a for a in args), **kwargs)
+
+
+def compile_(plain: Any, *args: Any, **kwargs: Any) -> Any:
+    """Return what `torch.compile` does, but run it eagerly. Building CPU kernels takes minutes and shows no more."""
+    torch.compiler.set_stance("force_eager")
+    return plain(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
+
+
+def capturable_devices(plain: Any, *args: Any, **kwargs: Any) -> list[str]:
+    return [*plain(*args, **kwargs), "cpu"]
+
+
+def ungraphed(callables: Any, *args: Any, **kwargs: Any) -> Any:
+    return callables
+
+
+# SyncBatchNorm's five kernels. Its collectives stay torch's own.
+
+
+def _wide(tensor: Any) -> Any:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _all_but_channels(batch: Any) -> list[int]:
+    return [0, *range(2, batch.dim())]
+
+
+def _by_channel(values: Any, batch: Any) -> Any:
+    return values.reshape(1, -1, *[1] * (batch.dim() - 2))
+
+
+def batch_norm_stats(batch: Any, eps: float) -> tuple[Any, Any]:
+    variance, mean = torch.var_mean(_wide(batch), _all_but_channels(batch), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def batch_norm_gather_stats_with_counts(
+    batch: Any, means: Any, invstds: Any, running_mean: Any, running_var: Any, momentum: float, eps: float, counts: Any
+) -> tuple[Any, Any]:
+    total = _wide(counts).sum()
+    shares = _wide(counts).unsqueeze(1) / total
+    mean = (shares * means).sum(0)
+    variance = (shares * (invstds**-2 - eps + (means - mean) ** 2)).sum(0)
+    if running_mean is not None:
+        running_mean += momentum * (mean - running_mean)
+    if running_var is not None:
+        running_var += momentum * (variance * total / (total - 1) - running_var)
+    return mean, (variance + eps).rsqrt()
+
+
+def batch_norm_elemt(batch: Any, weight: Any, bias: Any, mean: Any, invstd: Any, eps: float) -> Any:
+    scale = invstd if weight is None else invstd * weight
+    result = (batch - _by_channel(mean, batch)) * _by_channel(scale, batch)
+    return (result if bias is None else result + _by_channel(bias, batch)).to(batch.dtype)
+
+
+def batch_norm_backward_reduce(grad: Any, batch: Any, mean: Any, invstd: Any, *unused: Any) -> tuple[Any, ...]:
+    total = _wide(grad).sum(_all_but_channels(batch))
+    centred = (grad * (batch - _by_channel(mean, batch))).sum(_all_but_channels(batch))
+    return total, centred, centred * invstd, total
+
+
+def batch_norm_backward_elemt(
+    grad: Any, batch: Any, mean: Any, invstd: Any, weight: Any, total: Any, centred: Any, counts: Any
+) -> Any:
+    scale, count = invstd if weight is None else invstd * weight, counts.sum()
+    slope = (batch - _by_channel(mean, batch)) * _by_channel(invstd**2 * centred / count, batch)
+    return ((grad - _by_channel(total / count, batch) - slope) * _by_channel(scale, batch)).to(batch.dtype)

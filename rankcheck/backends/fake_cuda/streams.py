@@ -1,0 +1,105 @@
+"""Streams and events. The CPU has done a piece of work by the time it is queued, so there is nothing to wait for."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from rankcheck.backends.fake_cuda import devices
+from rankcheck.backends.fake_cuda.callers import sees_gpus
+
+_numbers = itertools.count()
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._recorded = time.perf_counter()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        return 1000 * (end_event._recorded - self._recorded)
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Stream | None = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        self.priority = priority
+        self.stream_id = self.cuda_stream = next(_numbers)
+        self._outer: list[Stream] = []
+
+    @property
+    def device(self) -> Any:
+        return devices.current()
+
+    @property
+    def device_index(self) -> int:
+        return devices.current_index()
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def __enter__(self) -> Stream:
+        self._outer.append(_current)
+        select(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        select(self._outer.pop())
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def wait_stream(self, stream: Stream) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+DEFAULT = _current = Stream()
+
+
+def current(*args: Any, **kwargs: Any) -> Stream:
+    return _current
+
+
+def select(stream: Stream | None) -> None:
+    global _current
+    _current = stream or _current
+
+
+@contextlib.contextmanager
+def selected(stream: Stream | None) -> Iterator[None]:
+    with stream or _current:
+        yield
+
+
+def any_stream(plain: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.Stream`, which is for whichever accelerator there is."""
+    return (Stream if sees_gpus() else plain)(*args, **kwargs)
+
+
+def any_event(plain: Any, *args: Any, **kwargs: Any) -> Any:
+    return (Event if sees_gpus() else plain)(*args, **kwargs)

@@ -1,0 +1,203 @@
+"""All that is replaced in torch. A key reads "module: name name ...", and a + marks a name that torch may lack."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from rankcheck.backends.fake_cuda import (
+    collectives,
+    devices,
+    gpu_only,
+    groups,
+    kernels,
+    seeds,
+    streams,
+    tensors,
+    transfers,
+)
+from rankcheck.backends.fake_cuda.devices import CPU, CUDA, real, real_type
+from rankcheck.backends.fake_cuda.gpu_only import refused
+from rankcheck.backends.fake_cuda.patching import (
+    Patcher,
+    Rule,
+    answers,
+    around,
+    constructed_by,
+    instead,
+    returns,
+    with_arguments,
+)
+
+
+def _dropped(value: Any) -> None:
+    return None
+
+
+_ignored = returns(None)
+_yes = answers(lambda: True, False)
+_unchanged = instead(lambda self, *args, **kwargs: self)
+
+TABLE: dict[str, Rule] = {
+    # Which devices there are.
+    "torch.cuda: is_available is_initialized is_bf16_supported is_tf32_supported can_device_access_peer": _yes,
+    "torch.accelerator: is_available": _yes,
+    "torch.backends.cuda: is_built": _yes,
+    "torch.cuda: device_count": answers(devices.count, 0),
+    "torch.accelerator: device_count": answers(devices.count, 0),
+    "torch.accelerator: current_accelerator": answers(lambda: CUDA, None),
+    "torch._C: _get_accelerator": answers(lambda: CUDA, CPU),
+    "torch._utils: _get_available_device_type": answers(lambda: "cuda", None),
+    "torch: get_device_module": around(devices.module_for),
+    "torch: device": constructed_by(devices.construct),
+    "torch.version: +__getattr__": devices.version_attribute,
+    "torch.cuda: current_device": instead(devices.current_index),
+    "torch.accelerator: current_device_index current_device_idx": instead(devices.current_index),
+    "torch.cuda: set_device": instead(devices.select),
+    "torch.accelerator: set_device_index set_device_idx": instead(devices.select),
+    "torch.cuda: device": instead(devices.Selected),
+    "torch.accelerator: device_index": instead(devices.Selected),
+    "torch.cuda: device_of use_mem_pool": instead(devices.no_effect),
+    "torch.cuda: get_device_properties": instead(devices.properties),
+    "torch.cuda: get_device_name": returns(devices.NAME),
+    "torch.cuda: get_device_capability": returns(devices.CAPABILITY),
+    "torch.cuda: init ipc_collect set_sync_debug_mode check_error": _ignored,
+    # Memory figures and profilers.
+    "torch.cuda: memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached "
+    "max_memory_cached device_memory_used": instead(devices.memory_used),
+    "torch.accelerator: memory_allocated max_memory_allocated memory_reserved max_memory_reserved": instead(
+        devices.memory_used
+    ),
+    "torch.cuda: memory_stats": instead(devices.memory_stats),
+    "torch.accelerator: memory_stats": instead(devices.memory_stats),
+    "torch.cuda: mem_get_info": instead(devices.memory_free_and_total),
+    "torch.accelerator: get_memory_info": instead(devices.memory_free_and_total),
+    "torch.cuda: memory_summary list_gpu_processes": returns(devices.NAME),
+    "torch.cuda: memory_snapshot": returns(()),
+    "torch.cuda: utilization memory_usage temperature power_draw clock_rate": returns(0),
+    "torch.cuda: empty_cache reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached "
+    "reset_accumulated_memory_stats set_per_process_memory_fraction": _ignored,
+    "torch.accelerator: empty_cache reset_peak_memory_stats reset_accumulated_memory_stats": _ignored,
+    "torch.cuda.memory: _record_memory_history _dump_snapshot _set_allocator_settings": _ignored,
+    "torch.cuda.memory: _snapshot": returns({"segments": [], "device_traces": []}),
+    "torch.cuda.nvtx: range_push range_pop range_start range_end mark": returns(0),
+    "torch.cuda: cudart": returns(devices.Runtime()),
+    # Streams and events.
+    "torch.cuda: Stream ExternalStream": instead(streams.Stream),
+    "torch.cuda: Event": instead(streams.Event),
+    "torch: Stream": constructed_by(streams.any_stream, also=streams.Stream),
+    "torch: Event": constructed_by(streams.any_event, also=streams.Event),
+    "torch.cuda: current_stream": instead(streams.current),
+    "torch.accelerator: current_stream": instead(streams.current),
+    "torch.cuda: default_stream": returns(streams.DEFAULT),
+    "torch.cuda: set_stream": instead(streams.select),
+    "torch.accelerator: set_stream": instead(streams.select),
+    "torch.cuda: stream": instead(streams.selected),
+    "torch.cuda: synchronize": instead(transfers.synchronize),
+    "torch.accelerator: synchronize": instead(transfers.synchronize),
+    "torch.cuda: is_current_stream_capturing": returns(False),
+    "torch.cuda: _sleep": _ignored,
+    "torch.cpu: +Stream.synchronize": _ignored,  # FSDP calls it
+    "torch: Tensor.record_stream": _ignored,
+    # Tensors.
+    "torch: empty empty_strided empty_permuted zeros ones full eye arange range linspace logspace scalar_tensor "
+    "tril_indices triu_indices bartlett_window blackman_window hamming_window hann_window kaiser_window from_file "
+    "fft.fftfreq fft.rfftfreq": around(tensors.create),
+    "torch: tensor as_tensor asarray empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
+    "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor Tensor.new Tensor.new_empty Tensor.new_empty_strided "
+    "Tensor.new_zeros Tensor.new_ones Tensor.new_full Tensor.new_tensor": around(tensors.create_like),
+    "torch: from_numpy": around(tensors.from_numpy),
+    "torch: Tensor.to": around(tensors.to),
+    "torch: Tensor.cuda": instead(tensors.cuda),
+    "torch: Tensor.cpu": around(tensors.cpu),
+    "torch: Tensor.type": around(tensors.type_),
+    "torch: Tensor.type_as": around(tensors.type_as),
+    "torch: Tensor.device": tensors.shown(devices.current),
+    "torch: Tensor.is_cuda": tensors.shown(lambda: True),
+    "torch: Tensor.is_cpu": tensors.shown(lambda: False),
+    "torch: Tensor.get_device": around(tensors.get_device),
+    "torch._C._nn: _parse_to": around(devices.parse_to),
+    "torch.cuda: DoubleTensor FloatTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor CharTensor "
+    "ByteTensor BoolTensor": tensors.typed_class,
+    "torch: set_default_tensor_type": around(tensors.set_default_type),
+    "torch.utils._device: DeviceContext.__init__": with_arguments(device=real),
+    "torch: get_default_device": around(tensors.default_device),
+    "torch.serialization: default_restore_location": around(tensors.restore_location),
+    "torch: Tensor.pin_memory UntypedStorage.pin_memory UntypedStorage.cuda TypedStorage.cuda": _unchanged,
+    "torch: Tensor.is_pinned": instead(lambda tensor, device=None: tensors.is_on_host(tensor)),
+    "torch.utils.data: DataLoader.__init__": with_arguments(pin_memory=lambda _: False, pin_memory_device=lambda _: ""),
+    # Random numbers.
+    "torch: rand randn randint randperm": around(seeds.draw),
+    "torch: normal": around(seeds.normal),
+    "torch: bernoulli multinomial Tensor.uniform_ Tensor.normal_ Tensor.random_ Tensor.bernoulli_ Tensor.exponential_ "
+    "Tensor.multinomial": around(seeds.draw_for),
+    "torch: Generator": constructed_by(seeds.generator),
+    "torch: default_generator": instead(seeds.HOST),
+    "torch: manual_seed": instead(seeds.seed_both),
+    "torch: seed": instead(seeds.seed_both_at_random),
+    "torch: initial_seed": instead(seeds.HOST.initial_seed),
+    "torch: get_rng_state": instead(seeds.host_state),
+    "torch: set_rng_state": instead(seeds.set_host_state),
+    "torch.cuda: default_generators": instead((seeds.GPU,) * devices.count()),
+    "torch.cuda: manual_seed manual_seed_all": instead(seeds.seed_gpu),
+    "torch.cuda: seed seed_all": instead(seeds.GPU.seed),
+    "torch.cuda: initial_seed": instead(seeds.GPU.initial_seed),
+    "torch.cuda: get_rng_state": instead(seeds.gpu_state),
+    "torch.cuda: set_rng_state": instead(seeds.set_gpu_state),
+    "torch.cuda: get_rng_state_all": instead(seeds.gpu_states),
+    "torch.cuda: set_rng_state_all": instead(seeds.set_gpu_states),
+    # Mixed precision, compiling and kernels.
+    "torch: autocast.__init__": around(kernels.autocast),
+    "torch: is_autocast_enabled get_autocast_dtype": around(kernels.about_autocast),
+    "torch: get_autocast_gpu_dtype": instead(kernels.autocast_dtype),
+    "torch.amp: GradScaler.__init__": with_arguments(device=real_type),
+    "torch.optim.optimizer: _get_capturable_supported_devices": around(kernels.capturable_devices),
+    "torch: compile": around(kernels.compile_),
+    "torch.cuda: make_graphed_callables": instead(kernels.ungraphed),
+    "torch._C: _set_sdp_use_math": around(lambda plain, enabled: plain(True)),  # the one kernel that always applies
+    "torch.nn.attention.flex_attention: _validate_device": _ignored,
+    "torch: batch_norm_stats batch_norm_gather_stats_with_counts batch_norm_elemt batch_norm_backward_reduce "
+    "batch_norm_backward_elemt": lambda original: getattr(kernels, original.__name__),
+    # NCCL.
+    "torch.distributed: is_nccl_available": _yes,
+    "torch.distributed: is_backend_available": around(groups.is_backend_available),
+    "torch.cuda.nccl: version": returns((2, 27, 5)),
+    "torch.distributed: +ProcessGroupNCCL": lambda original: original or groups.ProcessGroupNCCL,
+    "torch.distributed.distributed_c10d: init_process_group _new_group_with_tag": around(groups.create),
+    "torch.distributed: split_group": instead(groups.split),
+    "torch.distributed: get_backend": around(groups.backend_of),
+    "torch.distributed: destroy_process_group": around(transfers.destroy),
+    "torch.distributed: Work.wait": collectives.raising_failures,
+    "torch.distributed: barrier": with_arguments(device_ids=_dropped),
+    "torch.distributed: send recv isend irecv": around(transfers.transfer),
+    "torch.distributed: P2POp.__new__ P2POp.__init__": with_arguments(op=transfers.plain_op),
+    "torch.distributed: batch_isend_irecv": around(transfers.batch),
+    "torch.distributed: _coalescing_manager": around(transfers.coalescing),
+    "torch.distributed.distributed_c10d: AllreduceOptions.reduceOp AllreduceCoalescedOptions.reduceOp "
+    "ReduceOptions.reduceOp ReduceScatterOptions.reduceOp": collectives.noting_factor,
+    # DDP, device meshes and FSDP.
+    "torch.nn.parallel: DistributedDataParallel.__init__": with_arguments(device_ids=_dropped, output_device=_dropped),
+    "torch.nn.parallel: DistributedDataParallel._passing_sync_batchnorm_handle": _ignored,
+    "torch.distributed.device_mesh: DeviceMesh.__init__": with_arguments(device_type=devices.mesh_type),
+    "torch.distributed.device_mesh: DeviceMesh.device_type": devices.shown_mesh_type,
+    "torch.distributed.fsdp: FullyShardedDataParallel.__init__": with_arguments(device_id=lambda _: CPU),
+    "torch.distributed.fsdp._init_utils: _check_module_states_for_sync_module_states": _ignored,
+    # What the CPU cannot stand in for. Whatever else would start CUDA comes to `_lazy_init`.
+    "torch.cuda: _lazy_init": refused("this use of CUDA"),
+    "torch.cuda: CUDAGraph.__new__": refused("a CUDA graph"),
+    "torch.cuda: _compile_kernel": refused("a custom CUDA kernel"),
+    "torch.utils.cpp_extension: load load_inline": around(gpu_only.build_extension),
+    "torch._ops: OpOverload.__call__ OpOverloadPacket.__call__": around(gpu_only.call_op),
+    "triton.runtime.jit: JITFunction.run": refused("a Triton kernel"),
+    "triton.runtime.autotuner: Autotuner.run": refused("a Triton kernel"),
+}
+
+
+@functools.cache
+def install() -> Patcher:
+    """Make this process believe in GPUs. There is no way back, and a second call does nothing."""
+    patcher = Patcher(TABLE)
+    collectives.install()
+    gpu_only.install()
+    patcher.start()
+    return patcher

@@ -1,0 +1,169 @@
+"""Tensors: all lie on the CPU, and the program is told that they lie on its GPU.
+
+The exceptions are those known to be on the host: they come from a factory without a device, from NumPy or from
+`.cpu()`. Their storage carries a mark, which views share. Results of arithmetic do not inherit it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rankcheck.backends.fake_cuda import devices
+from rankcheck.backends.fake_cuda.callers import sees_gpu_tensors
+from rankcheck.backends.fake_cuda.devices import CPU, is_cpu, is_gpu
+from rankcheck.backends.fake_cuda.patching import Rule, constructed_by
+
+_MARK = "_rankcheck_on_host"
+_to = torch.Tensor.to
+_real_device = torch.Tensor.device
+_default_is_gpu = False  # by set_default_tensor_type
+
+
+def _storage(tensor: Any) -> Any:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    try:
+        with torch._C.DisableTorchFunction():
+            return tensor.untyped_storage() if _real_device.__get__(tensor).type == "cpu" else None
+    except RuntimeError:  # it is sparse, or inside vmap
+        return None
+
+
+def is_on_host(tensor: Any) -> bool:
+    return getattr(_storage(tensor), _MARK, False)
+
+
+def _placed(tensor: Any, on_host: bool) -> Any:
+    if (storage := _storage(tensor)) is not None:
+        setattr(storage, _MARK, on_host)
+    return tensor
+
+
+def _is_on_gpu(tensor: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return _real_device.__get__(tensor).type == "cpu" and not is_on_host(tensor)
+
+
+def means_host(device: Any) -> bool:
+    """Say whether a factory's device is the host. When a framework says "cpu", it has that from some tensor."""
+    if device is None:  # a default device is a mode on this stack
+        return not (_default_is_gpu or torch._C._len_torch_function_stack())
+    return is_cpu(device) and sees_gpu_tensors()
+
+
+def _on_cpu(plain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_gpu(kwargs.get("device")):
+        kwargs["device"] = CPU
+    kwargs.pop("pin_memory", None)
+    return plain(*args, **kwargs)
+
+
+def create(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a factory that is given no tensor, such as `torch.zeros`."""
+    on_host = means_host(kwargs.get("device")) and kwargs.get("out") is None
+    tensor = _on_cpu(plain, args, kwargs)
+    return _placed(tensor, True) if on_host else tensor
+
+
+def create_like(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a factory whose first argument may be a tensor, which then gives the device."""
+    source, device = args[0] if args else None, kwargs.get("device")
+    if not isinstance(source, torch.Tensor):
+        return create(plain, *args, **kwargs) if args else _on_cpu(plain, args, kwargs)
+    on_host = is_on_host(source) if device is None else means_host(device)
+    tensor = _on_cpu(plain, args, kwargs)
+    return tensor if device is None and tensor is source else _arrived(source, tensor, on_host)
+
+
+def _arrived(source: Any, result: Any, on_host: bool) -> Any:
+    """A move between host and GPU is a copy, so writing to the result leaves the source alone."""
+    storage = _storage(result)
+    if storage is not None and storage is _storage(source) and on_host != is_on_host(source):
+        result = result.clone()
+    return _placed(result, on_host)
+
+
+def to(plain: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    target = kwargs.get("device", args[0] if args else None)
+    if is_gpu(target):
+        args, kwargs = (args, kwargs | {"device": CPU}) if "device" in kwargs else ((CPU, *args[1:]), kwargs)
+        return _arrived(tensor, plain(tensor, *args, **kwargs), False)
+    result = plain(tensor, *args, **kwargs)
+    if isinstance(target, torch.Tensor):
+        return _arrived(tensor, result, is_on_host(target)) if sees_gpu_tensors() else _placed(result, False)
+    if is_cpu(target):  # from a framework, this may be the device of a tensor that the program thinks is on a GPU
+        return _arrived(tensor, result, True) if sees_gpu_tensors() else _placed(result, False)
+    return _placed(result, True) if result is not tensor and is_on_host(tensor) else result
+
+
+def cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    return _arrived(tensor, _to(tensor, CPU, **kwargs), False)
+
+
+def cpu(plain: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = plain(tensor, *args, **kwargs)
+    return _arrived(tensor, result, True) if sees_gpu_tensors() else result
+
+
+def type_as(plain: Any, tensor: Any, other: Any) -> Any:
+    result = plain(tensor, other)
+    return _arrived(tensor, result, False) if is_on_host(tensor) and not is_on_host(other) else result
+
+
+def from_numpy(plain: Any, array: Any) -> Any:
+    return _placed(plain(array), True)
+
+
+def shown(on_gpu: Callable[[], Any]) -> Rule:
+    """Replace an attribute of tensors with what it would be on a GPU."""
+
+    def rule(plain: Any) -> property:
+        return property(lambda tensor: on_gpu() if sees_gpu_tensors() and _is_on_gpu(tensor) else plain.__get__(tensor))
+
+    return rule
+
+
+def get_device(plain: Any, tensor: Any) -> Any:
+    return devices.current_index() if sees_gpu_tensors() and _is_on_gpu(tensor) else plain(tensor)
+
+
+def default_device(plain: Any) -> Any:
+    device = plain()
+    return devices.current() if device == CPU and not means_host(None) and sees_gpu_tensors() else device
+
+
+# The older spelling, in which a class such as torch.cuda.FloatTensor stands for a dtype and a device.
+
+
+def typed_class(original: Any) -> Any:
+    on_cpu = getattr(torch, original.__name__)
+    return constructed_by(lambda _, *args, device=None: on_cpu(*args), also=on_cpu)(original)
+
+
+def _gpu_class(kind: Any) -> Any:
+    """Return the CPU's class for a GPU's class or its name, and None for anything else."""
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+    return getattr(torch, name.removeprefix("torch.cuda.")) if name.startswith("torch.cuda.") else None
+
+
+def type_(plain: Any, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:
+        name = plain(tensor)
+        return name.replace("torch.", "torch.cuda.") if sees_gpu_tensors() and _is_on_gpu(tensor) else name
+    if kind := _gpu_class(dtype):
+        return _arrived(tensor, plain(tensor, kind, *args, **kwargs), False)
+    return plain(tensor, dtype, *args, **kwargs)
+
+
+def set_default_type(plain: Any, kind: Any) -> None:
+    global _default_is_gpu
+    _default_is_gpu = _gpu_class(kind) is not None
+    plain(_gpu_class(kind) or kind)
+
+
+def restore_location(plain: Any, storage: Any, location: Any) -> Any:
+    """Load what was saved on a GPU, or is to be mapped to one."""
+    return plain(storage, devices.real_type(location))

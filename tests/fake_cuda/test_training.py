@@ -1,0 +1,68 @@
+"""Training programs with the habits of GPU scripts: left alone when correct, and stopped at their line when not."""
+
+# ruff: noqa: F821
+
+import pytest
+
+
+def test_ddp_with_sync_batch_norm_computes_what_one_process_would(on_gpus):
+    def program(rank):
+        import copy
+
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank)
+        torch.manual_seed(0)
+        whole = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Tanh()).cuda()
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+        model, batch = DDP(model, device_ids=[rank], output_device=rank), torch.randn(7, 2, 4).cuda()
+        model(batch.split([2, 5])[rank]).square().sum().mul(2).backward()
+        whole(batch).square().sum().backward()
+        for ours, theirs in zip(model.parameters(), whole.parameters()):
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(list(model.buffers()), list(whole.buffers()))
+        dist.destroy_process_group()
+
+    on_gpus(program).assert_clean()
+
+
+def test_sync_batch_norm_on_one_rank_is_caught(on_gpus):
+    def program(rank):
+        dist.init_process_group("nccl")
+        model = nn.SyncBatchNorm(2).to(rank)
+        if rank == 0:
+            model(torch.randn(4, 2, device=rank))  # <-
+        dist.barrier(device_ids=[rank])  # <-
+
+    assert "fake_cuda" not in str(on_gpus(program).assert_fault("mismatch"))
+
+
+def sharded(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def layers():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    mesh = init_device_mesh("cuda", (2,))
+    torch.cuda.set_device(rank)
+    torch.manual_seed(0)
+    first = FullyShardedDataParallel(layers(), device_id=rank, sync_module_states=True, cpu_offload=CPUOffload(True))
+    second = fully_shard(layers(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    second.set_gradient_divide_factor(3.0)
+    third = parallelize_module(layers().to(mesh.device_type), mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    for model in (first, second, third):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 0.01, fused=True), []
+        for step in range(3):
+            loss = model(torch.ones(2, 4, device="cuda")).float().square().mean()
+            if (sys.argv[1], model, rank, step) != ("skip", first, 1, 2):
+                loss.backward()  # <-
+            optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
+        assert losses[0] > losses[1] > losses[2] and model.state_dict()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("fault", ["none", "skip"])
+def test_fsdp_and_tensor_parallel(on_gpus, fault):
+    job = on_gpus(sharded, args=[fault])
+    job.assert_clean() if fault == "none" else job.assert_fault("mismatch")
