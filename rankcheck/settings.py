@@ -15,7 +15,7 @@ from rankcheck._console import say
 
 IGNORABLE = (
     "tensors", "shape", "dtype", "device", "layout", "root", "reduce_op", "splits", "members", "label",
-    "callsite",
+    "callsite", "split_ranks",
 )  # fmt: skip
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")

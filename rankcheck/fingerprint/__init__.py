@@ -2,7 +2,15 @@
 
 from rankcheck.fingerprint.comparison import Difference, Value, agree, diff, diff_transfer, find_suspects, shared
 from rankcheck.fingerprint.model import CollectiveFingerPrint, Splits, from_bytes, to_bytes
-from rankcheck.fingerprint.rules import ROOTED_OPS, Arguments, BufferRules, TensorMeta, describe_call, memory_order
+from rankcheck.fingerprint.rules import (
+    ROOTED_OPS,
+    Arguments,
+    BufferRules,
+    TensorMeta,
+    describe_call,
+    describe_split,
+    memory_order,
+)
 from rankcheck.fingerprint.splits import MODULUS, checksum
 
 __all__ = [
@@ -18,6 +26,7 @@ __all__ = [
     "agree",
     "checksum",
     "describe_call",
+    "describe_split",
     "diff",
     "diff_transfer",
     "find_suspects",

@@ -94,6 +94,13 @@ def _word_root(p: CollectiveFingerPrint, members: Sequence[int]) -> str:
     return f"group rank {p.root}{known}"
 
 
+def _conflicting_splits(prints: _Prints) -> list[str | None]:
+    """Ranks may pass different lists, so long as those of one part agree on that part."""
+    parts = {(p.split_ranks.own, p.split_ranks.is_member) for p in prints if p.split_ranks}
+    ranks = [rank for own, _ in parts for rank in own]
+    return [p.split_ranks.text if p.split_ranks and len(set(ranks)) < len(ranks) else None for p in prints]
+
+
 OP = _single("op", "op")
 SHAPE = Field(
     "shape",
@@ -112,6 +119,7 @@ FIELDS = (
     _per_tensor("layout", "layouts"),
     Field("root", lambda prints: [p.root for p in prints], _word_root),
     _single("reduce_op", "reduce_op"),
+    Field("split_ranks", _conflicting_splits, lambda p, members: p.split_ranks.text if p.split_ranks else ""),
     LABEL,
     _single("label", "module", 'module "{}"'),
     _single("callsite", "callsite"),

@@ -25,6 +25,14 @@ class Splits(NamedTuple):
     expects: tuple[int, ...]
 
 
+class SplitRanks(NamedTuple):
+    """One rank's view of a `split_group`."""
+
+    own: tuple[int, ...]  # the part that it is in; itself alone if it is in none
+    is_member: int
+    text: str  # all the parts, shortened
+
+
 def _wire(tag: int, codec: Codec) -> dict[str, Any]:
     return {"tag": tag, "codec": codec}
 
@@ -50,6 +58,9 @@ class CollectiveFingerPrint:
     label: str | None = field(default=None, metadata=_wire(11, TEXT))
     module: str | None = field(default=None, metadata=_wire(12, TEXT))
     callsite: str | None = field(default=None, metadata=_wire(13, TEXT))
+    split_ranks: SplitRanks | None = field(
+        default=None, metadata=_wire(14, record(SplitRanks._make, INTEGERS, INTEGER, TEXT))
+    )
 
     def serialize(self) -> npt.NDArray[np.int64]:
         """Return one 1-D int64 array: magic, version, length, then (tag, length, words) for each field set."""

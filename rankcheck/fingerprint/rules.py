@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape, Splits
+from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape, SplitRanks, Splits
 
 CONTIGUOUS = "contiguous"
+_MAX_SPLIT_TEXT = 80  # characters; the whole list grows with the job, and each part sends its own copy
 ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
 
 
@@ -61,6 +63,15 @@ def describe_call(form: str, arguments: Arguments) -> CollectiveFingerPrint:
     """Return the fingerprint of a call, less its sequence number. An unknown form is checked by name."""
     rule = _RULES.get(form)
     return rule(form, arguments) if rule else CollectiveFingerPrint(op=form)
+
+
+def describe_split(rank: int, part: Sequence[int], parts: Sequence[Sequence[int]]) -> CollectiveFingerPrint:
+    """Return the fingerprint of a `split_group`. `part` is the one that `rank` is in, if it is in any."""
+    text = str([[int(member) for member in members] for members in parts])
+    if len(text) > _MAX_SPLIT_TEXT:
+        text = f"{text[:_MAX_SPLIT_TEXT]}... (checksum {zlib.crc32(text.encode()):08x})"
+    own = tuple(map(int, part)) if rank in part else (rank,)
+    return CollectiveFingerPrint(op="split_group", split_ranks=SplitRanks(own, int(rank in part), text))
 
 
 def _parts(op: str, call: Arguments, raw: Sequence[TensorMeta], **more: Any) -> CollectiveFingerPrint:

@@ -20,6 +20,7 @@ class Traits:
     plain_transfers_only: bool = False  # it refuses to send anything but one dense CPU tensor to another rank
     woken_by_timeout: bool = False  # a receive that times out fails every call that is stuck on the group
     shutdown_waits: bool = False  # for every call to end, so after a fault the group must be aborted
+    splits_with_parent: bool = False  # every rank of the parent group takes part in a split, and blocks in it
     is_fake: bool = False  # it has no other ranks
 
     def connects_when_made(self) -> bool:
@@ -37,7 +38,9 @@ _GLOO = Traits(
 )
 _TRAITS = {
     "gloo": _GLOO,
-    "nccl": Traits(BufferRules(copies_even_all_gather=True), uses_tags=False, shutdown_waits=True),
+    "nccl": Traits(
+        BufferRules(copies_even_all_gather=True), uses_tags=False, shutdown_waits=True, splits_with_parent=True
+    ),
     "xccl": Traits(uses_tags=False),
     "ucc": Traits(BufferRules(uneven_gather=True)),
     "mpi": Traits(),

@@ -136,7 +136,7 @@ class Group:
 
     def barrier(self, is_async):
         (launch := self._new_launch()).all_reduce([torch.empty(1, device="sim")], 0)
-        return self._launch(launch, is_async, is_barrier=True)
+        return self._launch(launch, is_async and self.kind == "nccl", is_barrier=True)
 
     def transfer(self, is_send, tensor, peer):
         launch = self.batch or self._new_launch()
@@ -216,6 +216,19 @@ def _register(name, backend):
     dist.Backend.register_backend(name, create, extended_api=True, devices=["sim"])
 
 
+def _one_shot_all_reduce_out(tensor, reduce_op, group_name, out):
+    """A kernel of symmetric memory: it meets its peers on the current stream, and NCCL has no part in it."""
+    group = dist.distributed_c10d._resolve_process_group(group_name)
+    (launch := Launch(_device.memory, group.rank(), group.size())).all_reduce([out.copy_(tensor)], 0)
+    step = ("communicate", ("symmetric", group_name), launch.sends, launch.receives, launch.reductions)
+    _device.put(shim.current_stream(), *step)
+    return out
+
+
+def _one_shot_all_reduce(tensor, reduce_op, group_name):
+    return _one_shot_all_reduce_out(tensor, reduce_op, group_name, torch.empty_like(tensor))
+
+
 def start():
     """Give this rank the device "sim", and the backends for it."""
     global _device
@@ -228,3 +241,5 @@ def start():
     _register("nccl-legacy", ProcessGroupNCCL)
     _register("nccl2", ProcessGroupNCCL2)
     _register("nccl-lazy", ProcessGroupNCCLLazy)
+    torch.library.impl("symm_mem::one_shot_all_reduce", "PrivateUse1", _one_shot_all_reduce)
+    torch.library.impl("symm_mem::one_shot_all_reduce_out", "PrivateUse1", _one_shot_all_reduce_out)

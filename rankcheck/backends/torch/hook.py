@@ -48,6 +48,11 @@ def install(adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], o
     internals.on_batch(_set_batch, lambda group, device: _set_batch(group, None))
 
 
+def read_keyset(keyset: Any) -> tuple[Any, bool, bool]:
+    keys = keyset.raw_repr()
+    return _keysets.get(keys) or _keysets.setdefault(keys, internals.read_keyset(keyset))
+
+
 def forget_handles() -> None:
     _about_to_wait.clear()
     _newest_handle.clear()

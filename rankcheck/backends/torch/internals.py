@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 OLDEST = (2, 10)
+_RELEASE = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
 _UNUSED_TAG = 0x7FC0FFEE
 _NEEDED = (
     "_C._dispatch_get_all_op_names",
@@ -33,14 +34,16 @@ _NEEDED = (
     "distributed.ProcessGroup._get_backend",
     "distributed.ProcessGroup._start_coalescing",
     "distributed.ProcessGroup._end_coalescing",
+    "distributed.ProcessGroup.split_group",
     "distributed.Work.unbox",
     "distributed.Work._source_rank",
     "distributed.distributed_c10d._new_process_group_helper",
+    "distributed.distributed_c10d._resolve_process_group",
     "distributed.distributed_c10d._world",
     "distributed.distributed_c10d.BackendConfig",
 )
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_library = None  # unreferenced, it would remove its kernels
+_libraries: dict[str, Any] = {}  # unreferenced, they would remove their kernels
 _reducing_functions: dict[int, CodeType] = {}  # by id: they pass their argument `op` on as it is
 _reduce_op_codes: dict[int, int] = {}  # by the id of ReduceOp.SUM and the like, which live for ever
 
@@ -68,8 +71,7 @@ class GroupSpec(NamedTuple):
 
 def what_is_missing() -> str:
     """Say why this torch cannot be checked, or return "" if it can."""
-    release = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
-    if release < OLDEST:
+    if _RELEASE < OLDEST:
         return f"torch {torch.__version__} is too old: rankcheck needs {OLDEST[0]}.{OLDEST[1]} or newer"
     missing = [name for name in _NEEDED if _look_up(name) is None]
     return f"torch {torch.__version__} lacks torch.{', torch.'.join(missing)}" if missing else ""
@@ -89,10 +91,29 @@ def _c10d() -> Any:
 def operators() -> Iterator[Operator]:
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("c10d::") and "." not in qualified:
-            op = getattr(torch.ops.c10d, qualified[6:]).default
-            names = tuple(argument.name for argument in op._schema.arguments)
-            defaults = tuple(argument.default_value for argument in op._schema.arguments)
-            yield Operator(qualified[6:], names, defaults, op._handle.redispatch_boxed)
+            yield operator("c10d", qualified[6:])
+
+
+def operator(namespace: str, name: str) -> Operator:
+    op = getattr(getattr(torch.ops, namespace), name).default
+    names = tuple(argument.name for argument in op._schema.arguments)
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+    return Operator(name, names, defaults, op._handle.redispatch_boxed)
+
+
+def for_each_op(namespace: str, names: Collection[str], found: Callable[[str], None]) -> None:
+    """Call `found` once for each of these ops: now, or just before a module that is imported later defines it."""
+    defined = set(torch._C._dispatch_get_all_op_names())
+    awaited = {name for name in names if f"{namespace}::{name}" not in defined}
+    for name in set(names) - awaited:
+        found(name)
+
+    def before(library: Any, schema: Any = "", *_: Any, **__: Any) -> None:
+        if library.ns == namespace and (name := str(schema).partition("(")[0].rpartition("::")[2]) in awaited:
+            awaited.remove(name)
+            found(name)
+
+    patch_method(torch.library.Library, "define", before)
 
 
 def learn_reducing_functions() -> None:
@@ -102,11 +123,11 @@ def learn_reducing_functions() -> None:
     _reduce_op_codes.update((id(op), op.value) for op in dist.ReduceOp.RedOpType.__members__.values())
 
 
-def register_kernel(name: str, kernel: Callable[..., Any]) -> None:
-    """Have every call of a c10d op pass through `kernel`, just before the backend's own."""
-    global _library
-    _library = _library or torch.library.Library("c10d", "IMPL")
-    _library.impl(name, never_compiled(kernel), "BackendSelect", with_keyset=True)
+def register_kernel(name: str, kernel: Callable[..., Any], namespace: str = "c10d") -> None:
+    """Have every call of an op pass through `kernel`, just before the backend's own."""
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    _libraries[namespace].impl(name, never_compiled(kernel), "BackendSelect", with_keyset=True)
 
 
 def read_keyset(keyset: Any) -> tuple[Any, bool, bool]:
@@ -218,6 +239,28 @@ def around_group_creation(hook: Callable[[GroupSpec, Callable[[], Any]], Any]) -
     _c10d()._new_process_group_helper = create
 
 
+def around_split(hook: Callable[..., Any]) -> None:
+    """Call `hook(parent, part, parts, device types, make)` for each `split_group`. A non-member gets any `part`."""
+    original = dist.ProcessGroup.split_group
+
+    @never_compiled
+    def split_group(parent: Any, ranks: Any, *args: Any, **kwargs: Any) -> Any:
+        parts = sys._getframe(1).f_locals.get("split_ranks") if sys._getframe(1).f_globals is vars(_c10d()) else None
+        devices = [device.type for device in kwargs.get("device_types") or ()]
+        return hook(parent, ranks, parts or [ranks], devices, lambda: original(parent, ranks, *args, **kwargs))
+
+    dist.ProcessGroup.split_group = functools.wraps(original)(split_group)
+
+
+def device_that_splits(spec: GroupSpec) -> str:
+    """Name the type of device on which a new group is split off the default group, if that is certain."""
+    default = dist.group.WORLD
+    device = getattr(default.bound_device_id, "type", "")
+    is_local = not spec.name.isdigit() and _RELEASE > (2, 13)  # what later ones do for local synchronization is unread
+    alike = device in spec.backends and spec.backends[device] == backend_names(default).get(device)
+    return device if alike and not is_local and default._get_backend(default.bound_device_id).supports_splitting else ""
+
+
 def around_store_creation(hook: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> None:
     """Call `hook(arguments, make)` when `init_process_group` is about to host its store."""
     module = sys.modules.get("torch.distributed.rendezvous")
@@ -242,6 +285,13 @@ def global_ranks(group: Any) -> list[int] | None:
     """Return a group's members in group order, or None if torch's registry does not hold it."""
     positions = _c10d()._world.pg_group_ranks.get(group)
     return None if positions is None else sorted(positions, key=positions.get)
+
+
+def group_named(name: Any) -> Any:
+    try:
+        return _c10d()._resolve_process_group(name) if isinstance(name, str) else name
+    except RuntimeError:
+        return None
 
 
 def common_name(group: Any) -> str:

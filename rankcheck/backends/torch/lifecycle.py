@@ -11,7 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from rankcheck._console import say
-from rankcheck.backends.torch import hook, internals, latecomers
+from rankcheck.backends.torch import hook, internals, latecomers, splits, symmetric
+from rankcheck.backends.torch.bypass import BypassNotice
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
 from rankcheck.backends.torch.library import LIBRARY, is_fake, why_unseen
@@ -106,6 +107,8 @@ def _install_hooks() -> None:
     if not _hooked:
         _hooked = True
         hook.install(_adopt, unwrap)
+        splits.install(_adopt)
+        symmetric.install(_adopt)
         internals.patch_method(dist.ProcessGroup, "shutdown", _before_shutdown)
         internals.patch_method(dist.ProcessGroup, "abort", _before_abort)
 
@@ -118,7 +121,7 @@ def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
     world = _state.world
     if world is None or not _state.checks_every_group:
         return make()
-    session = world.session
+    session, make = world.session, splits.with_split(spec, make)
     # This frame is put in no variable: the cycle would keep the group alive after it is destroyed.
     if session.rank not in spec.members:
         world.pass_by(spec.name, spec.members, sys._getframe())
@@ -188,6 +191,8 @@ def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
 def _register(group: TorchGroup, inner: Any) -> TorchGroup:
     group.attach(inner)
     hook.checked[id(inner)] = group
+    if not any(isinstance(observer, BypassNotice) for observer in group.session.observers.all):
+        group.session.observe(BypassNotice(group.session))
     return group
 
 
