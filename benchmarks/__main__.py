@@ -5,7 +5,18 @@ from importlib import import_module
 
 from benchmarks.figures import Figure
 
-NAMES = ("small_call", "training", "startup", "memory", "detection", "large_reports", "scale", "local_groups", "plugin")
+NAMES = (
+    "small_call",
+    "training",
+    "startup",
+    "memory",
+    "detection",
+    "large_reports",
+    "scale",
+    "local_groups",
+    "plugin",
+    "stragglers",
+)
 
 
 def plot(figures: list[Figure], path: str) -> None:

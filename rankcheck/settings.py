@@ -36,6 +36,7 @@ class Settings:
     collect_locals: bool = True
     trace: bool = False
     on_report: tuple[str, ...] = ()
+    metrics: str = ""
     complaints: tuple[str, ...] = ()
 
     @classmethod
@@ -135,6 +136,10 @@ def _seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) or math.inf
 
 
+def _folder(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
 def _command(text: str) -> tuple[str, ...]:
     try:
         program, *arguments = [text] if os.path.isfile(text) else shlex.split(text)
@@ -148,7 +153,7 @@ _SWITCH = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)
 _CALLSITES = dict.fromkeys((*_OFF, "note"), False) | {"error": True}
 _VARIABLES: dict[str, tuple[str, Callable[[str], object]]] = {
     "RANKCHECK": ("mode", _choice(_MODES, "1, strict, watch or 0, so the job runs unchecked", "invalid")),
-    "RANKCHECK_DIR": ("directory", lambda text: os.path.abspath(os.path.expanduser(text))),
+    "RANKCHECK_DIR": ("directory", _folder),
     "RANKCHECK_IGNORE": ("ignore", _fields),
     "RANKCHECK_REQUIRED": ("required", _choice(_SWITCH, "1 or 0")),
     "RANKCHECK_SOCKET_IFNAME": ("interface", str),
@@ -157,5 +162,6 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], object]]] = {
     "RANKCHECK_CALLSITES": ("callsites_must_agree", _choice(_CALLSITES, "error or note")),
     "RANKCHECK_LOCALS": ("collect_locals", _choice(_SWITCH, "1 or 0", False)),
     "RANKCHECK_ON_REPORT": ("on_report", _command),
+    "RANKCHECK_METRICS": ("metrics", _folder),
     "RANKCHECK_TRACE": ("trace", _choice(_SWITCH, "1 or 0")),
 }

@@ -40,8 +40,12 @@ class Outcomes:
 
     def lost_a_rank_to_a_bug(self) -> bool:
         """Say whether a rank has ended after a fault of the program. One that caught the error may still go on."""
-        noted = [*self.events("fault"), *self.events("departure")]
-        return any(event["report"].get("blame") == PROGRAM and not _exists(pid) for pid, event in noted)
+        if any(event["report"].get("blame") == PROGRAM and not _exists(pid) for pid, event in self.events("fault")):
+            return True
+        # A rank may also leave its group with an exception that it then handles. Only a restart shows that it failed.
+        attempt = max((event.get("attempt", 0) for _, event in self.events("started")), default=0)
+        bugs = (report for report in self.departures() if report.blame == PROGRAM)
+        return any(int(report.launcher.get("restart_count", attempt)) < attempt for report in bugs)
 
     def why_unchecked(self) -> str:
         """Return the reason why checking did not start or did not last, if a rank gave one."""

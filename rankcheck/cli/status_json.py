@@ -37,6 +37,7 @@ def describe_job(listing: Listing, evidence: Evidence | None, stuck_after: float
         "ranks": {standing.replace(" ", "_"): ranks for standing, ranks in standings.items()},
         "longest_wait": round(_longest_wait(evidence), 2),
         "held_up_by": ranks_awaited(evidence),
+        "pace": next((state.pace for state in evidence.states.values() if state.pace), ""),
         "waits": dump(waiting_times(evidence)),
         "activities": dump(Report("none", "", activities=tuple(activities)).activities),  # a report masks them
     }

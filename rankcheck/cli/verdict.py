@@ -71,4 +71,6 @@ def _why_no_calls(outcomes: Outcomes) -> str:
         return "the ranks called init_process_group, but made no collective, send or receive"
     if outcomes.ranks("checking"):
         return "no call is known of, since every rank ended abruptly. Call destroy_process_group before os._exit"
+    for _, event in outcomes.events("fake"):
+        return f"the program made a group, but {event['text']}"
     return "no process on this host called init_process_group with rankcheck loaded"

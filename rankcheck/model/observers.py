@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankcheck.model.calls import Call
+from rankcheck.model.records import RankState
 
 
 class Observer:
@@ -33,8 +34,14 @@ class Observer:
     def tick(self, now: float) -> None:
         """Do what depends on time passing. This runs on the background thread, about every 50 ms."""
 
+    def describe(self, state: RankState) -> None:
+        """Add to the detailed state that this rank is about to give, in a survey or a trace."""
+
     def leaving(self) -> None:
         """The rank is about to leave the job, and can still send and receive."""
 
     def left(self) -> None:
         """The rank has said farewell."""
+
+    def closed(self) -> None:
+        """The session is over, in whatever way. Free what would outlast it."""

@@ -161,6 +161,7 @@ class RankState:
     splits: tuple[CallsiteDivergence, ...] = ()
     stack: tuple[Frame, ...] = ()
     scopes: tuple[Scope, ...] = ()
+    pace: str = ""  # on rank 0: a sentence on whom the job has been waiting for
 
 
 def may_return_early(call: CallRecord) -> bool:

@@ -22,6 +22,7 @@ from rankcheck.model import (
     CREATE,
     DISPUTED,
     OPEN,
+    CallRecord,
     FaultKind,
     Finding,
     PeerInfo,
@@ -64,7 +65,7 @@ def _diagnose_traces(traces: Iterable[Trace]) -> Report:
     by_rank = {trace.header.rank: trace for trace in traces}
     header = by_rank[min(by_rank)].header
     states = {rank: replace(trace.state) for rank, trace in by_rank.items()}
-    inferred = [rank for rank, trace in by_rank.items() if trace.replayed and _infer_wait(states[rank])]
+    inferred = [rank for rank, trace in by_rank.items() if trace.replayed and _infer_wait(states[rank], states)]
     derive_divergences(states, lambda call: call.status == OPEN)  # a rank notes a split when the call is settled
     peers = {rank: PeerInfo(rank) for rank in range(header.world_size)}
     peers |= {rank: PeerInfo(rank, t.header.host, t.header.pid, t.header.device) for rank, t in by_rank.items()}
@@ -91,13 +92,17 @@ def _before_the_verdict(state: RankState) -> RankState:
     return replace(state, ending=None, groups=groups, calls=calls, waits=(Wait((calls[-1].serial,)),))
 
 
-def _infer_wait(state: RankState) -> bool:
+def _infer_wait(state: RankState, states: Mapping[int, RankState]) -> bool:
     """A wait inside C++, such as DDP's, is never recorded. Assume one if a rank's last call is unmatched."""
-    unmatched = [
-        call
-        for call in state.calls
-        if call.status == OPEN and not (call.completed or call.is_transfer or (call.op, call.manner) == (CREATE, ASYNC))
-    ]
+
+    def is_unmatched(call: CallRecord) -> bool:
+        if call.status != OPEN or call.completed or call.is_transfer or (call.op, call.manner) == (CREATE, ASYNC):
+            return False
+        # A live trace may not say that a call was agreed on, but the others' traces show that they made it.
+        known = [states[rank] for rank in state.groups[call.group].members if rank in states and rank != state.rank]
+        return not known or any(other.counts.get(call.channel, 0) < call.sequence for other in known)
+
+    unmatched = list(filter(is_unmatched, state.calls))
     if state.waits or state.ending or not unmatched or unmatched[-1].serial != state.history[-1].serial:
         return False
     state.waits = (Wait((unmatched[0].serial,)),)

@@ -1,6 +1,7 @@
 """Run the engine in a process: the session, the way of one call, start-up and shut-down."""
 
 from rankcheck.wrapper.checked_group import CheckedGroup
+from rankcheck.wrapper.departures import record_killed_child
 from rankcheck.wrapper.outcomes import OUTCOMES, note_fault, note_outcome
 from rankcheck.wrapper.process import Library, exit_now, flush_output
 from rankcheck.wrapper.registry import Listing, ask_status, listings
@@ -21,4 +22,5 @@ __all__ = [
     "listings",
     "note_fault",
     "note_outcome",
+    "record_killed_child",
 ]

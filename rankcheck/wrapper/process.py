@@ -13,11 +13,11 @@ from typing import NoReturn
 from rankcheck._console import say
 from rankcheck.capture import Describer, for_reading, main_stack, scopes_of, survey_threads
 from rankcheck.engine import Snapshot
-from rankcheck.model import PeerInfo, RankState
-from rankcheck.report import Report, first_on_host, output_folder, publish_report, show_report
+from rankcheck.model import Ending, PeerInfo, RankState
+from rankcheck.report import Report, first_on_host, output_folder, publish_report, publish_warning
 from rankcheck.settings import Settings
 from rankcheck.traces import TRACE_FORMAT, Header, save_trace
-from rankcheck.wrapper.outcomes import note_fault, note_outcome
+from rankcheck.wrapper.outcomes import note_fault, note_outcome, record_departure
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,12 @@ class Process:
         return report
 
     def warn(self, report: Report) -> None:
-        show_report(report)
+        publish_warning(report, self.settings.directory)
+
+    def record_failure(self, job: str, own: PeerInfo, ending: Ending) -> None:
+        """Record the exception with which this rank leaves, since no report will."""
+        peers = {own.rank: replace(own, device=self.library.device())}
+        record_departure(job, peers, f"raised {ending.exception}", ending, self.settings.directory)
 
     def say_once(self, job: str, topic: str, text: str) -> None:
         note_outcome(topic, text=text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import random
 import sys
 import threading
 import time
@@ -98,6 +99,8 @@ class Session:
             self.listing.remove()
         with self.mailbox.lock:
             self.mailbox.transport.close()
+        for observer in self.observers.all:
+            observer.closed()
         if held:  # a daemon thread that woke in the check while Python shuts down would abort the process
             deadline = time.monotonic() + 2.0
             while not all(call.forwarded or call.stopped_by for call in held) and time.monotonic() < deadline:
@@ -114,8 +117,12 @@ class Session:
         self.engine.outbox.append((peers, Note(topic, payload)))
         self.flush()
 
+    def wake(self) -> None:
+        """Have the next tick come at once."""
+        self._wake.set()
+
     def warn(self, report: Report) -> None:
-        """Have a warning printed."""
+        """Have a warning printed and saved."""
         self._effects.append(Warn(report))
         self.flush()
 
@@ -235,6 +242,8 @@ class Session:
         state, ended_threads = self.process.describe(snapshot, self.clock())
         with self.lock:
             self.engine.forget_threads(ended_threads)
+        for observer in self.observers.all if state.detailed else ():
+            observer.describe(state)
         return state
 
     def state(self, history: int) -> RankState:
@@ -296,10 +305,11 @@ class Session:
 
     def _serve(self) -> None:
         # Between ticks this thread leaves the sockets alone, so a healthy call never wakes it.
+        spread = random.Random()  # at even ticks, an observer could always find a regular loop at the same line
         while not self._stopping:
             self._wake.clear()
             if not self.turn() and not self._stopping:
-                self._wake.wait(TICK_SECONDS)
+                self._wake.wait(TICK_SECONDS * spread.uniform(0.5, 1.5))
 
     def _follow(self, seconds: float) -> None:
         """Wait for the thread that reads the sockets."""

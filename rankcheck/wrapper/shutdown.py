@@ -91,6 +91,8 @@ def _take_leave(session: Session, ending: Ending) -> None:
         awaited = engine.others_are_waiting()
     if failed or (awaited and not earlier):
         session.wait_while(lambda: undecided() and anyone_is_left(), _LINGER_SECONDS)
+    if failed and not ending.from_backend and undecided():
+        session.process.record_failure(engine.job, engine.peers[session.rank], ending)
 
 
 def _ask_who_failed(engine: Engine) -> bool:

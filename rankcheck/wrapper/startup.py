@@ -20,6 +20,7 @@ from rankcheck.model import OPEN, PeerInfo
 from rankcheck.report import output_folder
 from rankcheck.store import Store
 from rankcheck.traces import TraceWriter
+from rankcheck.wrapper.departures import Departures
 from rankcheck.wrapper.outcomes import note_outcome
 from rankcheck.wrapper.registry import Listing
 from rankcheck.wrapper.session import Session
@@ -170,6 +171,7 @@ class Startup:
             engine.job, session.rank, session.world_size, session.pid, " ".join(sys.argv)[:200], endpoint
         )
         session.listing.save()
+        session.observe(Departures(session))
         if session.settings.trace:
             _start_trace(session)
         note_outcome("checking", job=engine.job, rank=session.rank)

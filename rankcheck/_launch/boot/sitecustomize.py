@@ -57,7 +57,8 @@ def _answer_with_stack(folder: str) -> None:
 
 def _announce_rank(folder: str, rank: str) -> None:
     log = _append_to(folder, str(os.getpid()) + ".jsonl")
-    os.write(log, b'{"event": "started", "rank": ' + rank.encode() + b"}\n")
+    attempt = str(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")))
+    os.write(log, ('{"event": "started", "rank": ' + rank + ', "attempt": ' + attempt + "}\n").encode())
     os.close(log)
 
 

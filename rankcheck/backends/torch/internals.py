@@ -23,6 +23,8 @@ _NEEDED = (
     "_C._dispatch_keyset_full_after",
     "_C.DispatchKeySet.raw_repr",
     "_C.DisableTorchFunction",
+    "_C._current_graph_task_id",
+    "autograd.Variable._execution_engine.queue_callback",
     "_C.ScriptObject._get_method",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._dynamo.eval_frame._FrameAction",
@@ -176,6 +178,15 @@ def transfer_style(frame: FrameType | None) -> str:
 
 def is_waited_for_in_cpp(frame: FrameType | None) -> bool:
     return frame is None or frame.f_globals.get("__name__") in ("torch._ops", "torch.autograd.graph")
+
+
+def current_backward() -> int:
+    """Return a number for the backward pass that this thread is in, or -1."""
+    return torch._C._current_graph_task_id()  # type: ignore[no-any-return]
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 # Hooks.

@@ -16,6 +16,8 @@ from rankcheck.model import traits_of
 from rankcheck.store import Store
 from rankcheck.wrapper import Library
 
+FAKE_REASON = "its backend is fake, so there are no other ranks"
+
 
 def _device() -> str:
     # The current device belongs to a thread, and this may be asked on any, so the launcher's word is used.
@@ -53,7 +55,7 @@ def why_unseen(group: Any) -> str:
     """Say why a group's calls would not pass through the hook, or return "" if they do."""
     kind = type(group)
     if kind is dist.ProcessGroup:
-        return "its backend is fake, so there are no other ranks" if is_fake(internals.backend_names(group)) else ""
+        return FAKE_REASON if is_fake(internals.backend_names(group)) else ""
     if isinstance(group, dist.ProcessGroup):
         return f"{kind.__name__} is a Python subclass of ProcessGroup, whose calls bypass torch's dispatcher"
     if hasattr(group, "allreduce"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import weakref
@@ -11,11 +12,13 @@ from typing import Any
 import torch.distributed as dist
 
 from rankcheck._console import say
-from rankcheck.backends.torch import hook, internals, latecomers, splits, symmetric
+from rankcheck.backends.torch import hook, internals, latecomers, launchers, splits, symmetric
+from rankcheck.backends.torch.backward_waits import TorchStopwatch
 from rankcheck.backends.torch.bypass import BypassNotice
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
-from rankcheck.backends.torch.library import LIBRARY, is_fake, why_unseen
+from rankcheck.backends.torch.library import FAKE_REASON, LIBRARY, is_fake, why_unseen
+from rankcheck.checks import watch_timing
 from rankcheck.errors import DesyncError, NotCheckedError, also
 from rankcheck.model import DEFAULT_GROUP, traits_of
 from rankcheck.settings import Settings
@@ -45,6 +48,7 @@ def switch_on(settings: Settings) -> None:
         return
     first, _settings = _settings is None, settings
     if first:
+        atexit.register(launchers.record_what_ended_the_job, settings)
         internals.around_group_creation(_create)
         internals.around_store_creation(lambda given, make: latecomers.host_store(_settings or settings, given, make))
     if dist.is_initialized() and not _state.checks_every_group:
@@ -54,6 +58,7 @@ def switch_on(settings: Settings) -> None:
         world = _state.world or World(default.rank(), default.size(), settings, LIBRARY)
         if _meet(world, default, "install", range(default.size()), "did not call rankcheck.install()") is not None:
             _state.world, _state.checks_every_group = world, True
+            watch_timing(world.session, TorchStopwatch(world.session.rank))
 
 
 def wrap(group: Any, settings: Settings) -> Any:
@@ -114,7 +119,12 @@ def _install_hooks() -> None:
 
 
 def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
-    if is_fake(spec.backends) or _settings is None:
+    if _settings is None:
+        return make()
+    if is_fake(spec.backends):
+        if not spec.members and _settings.required:
+            raise _refusal(FAKE_REASON)
+        note_outcome("fake", text=FAKE_REASON)  # and no more: a program may use one to plan, before its real world
         return make()
     if not spec.members:
         return _create_world(spec, make, _settings)
@@ -161,6 +171,7 @@ def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) 
         _state = _State(world)
         with world.session.guard():
             _install_hooks()
+            watch_timing(world.session, TorchStopwatch(spec.rank))
             _register(TorchGroup(world.session, DEFAULT_GROUP, range(spec.size), spec.name, spec.timeout), made[0])
     return made
 

@@ -23,7 +23,8 @@ def describe_status(evidence: Evidence) -> str:
     standings, activities = sort_ranks(evidence)
     tally = ", ".join(f"{len(ranks)} {standing}" for standing, ranks in standings.items() if ranks)
     headline = f"job {evidence.job}: {counted(sum(map(len, standings.values())), 'rank')}, {tally}"
-    lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MAX_STATES)])]
+    pace: list[Labelled] = [("pace", [(state.pace, "")]) for state in evidence.states.values() if state.pace]
+    lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MAX_STATES), pace])]
     return plain([[(printable(text), role) for text, role in line] for line in lines])
 
 

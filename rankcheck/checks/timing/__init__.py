@@ -1,0 +1,6 @@
+"""Who the others wait for: stragglers, and metrics for Prometheus."""
+
+from rankcheck.checks.timing.observer import watch_timing
+from rankcheck.checks.timing.stopwatch import Stopwatch
+
+__all__ = ["Stopwatch", "watch_timing"]

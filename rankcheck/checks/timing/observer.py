@@ -1,0 +1,156 @@
+"""Pass the ranks' timesheets up the tree, and publish what rank 0 makes of them."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from typing import Any
+
+from rankcheck._records import pack, unpack
+from rankcheck.checks.timing.comparison import Comparison
+from rankcheck.checks.timing.metrics import write_metrics
+from rankcheck.checks.timing.stopwatch import Stopwatch
+from rankcheck.checks.timing.timesheets import Timesheet
+from rankcheck.checks.timing.wording import sentence, straggler_report
+from rankcheck.helper import family
+from rankcheck.model import Observer, RankState
+from rankcheck.wrapper import Session
+
+_SLICE_SECONDS = 0.4
+_RANKS_PER_SLICE = 128  # in a larger job slices are longer, so that rank 0 has no more to do each second
+_LONGEST_SLICE = 3.0
+_SHEET_SECONDS = 5.0
+_SHORTEST_JOB = 2.0  # seconds; a shorter one shows no pattern
+_LONGEST_SUSTAINED = 60.0
+_PARTING_SECONDS = 0.3  # for the last timesheets of a short job; then rank 0 uses what it has
+_METRICS_SECONDS = 5.0
+
+
+def watch_timing(session: Session, stopwatch: Stopwatch) -> None:
+    """Start timing a job that is checked as a whole."""
+    session.observe(stopwatch)
+    session.observe(Timing(session, stopwatch))
+
+
+class Timing(Observer):
+    topic = "timing"
+
+    def __init__(self, session: Session, stopwatch: Stopwatch) -> None:
+        self._session, self._stopwatch = session, stopwatch
+        self._began = session.clock()
+        self._slice = min(_SLICE_SECONDS * max(1.0, session.world_size / _RANKS_PER_SLICE), _LONGEST_SLICE)
+        self._sustained = min(max(session.settings.warn_after / 2, _SHORTEST_JOB), _LONGEST_SUSTAINED)
+        self._slices_per_sheet = max(2, round(min(_SHEET_SECONDS, self._sustained / 2) / self._slice))
+        self._parent = family(session.rank, range(session.world_size)).ancestors[:1]
+        self._comparison = Comparison(self._slice, self._sustained, self._slices_per_sheet)
+        self._lock = threading.RLock()  # a leaving rank does the background thread's work itself
+        self._due = self._slices_per_sheet
+        self._compare_at = math.inf
+        self._to_pass_on: list[bytes] = []
+        self._finished: set[int] = set()
+        self._is_leaving = False
+        self._metrics_at = 0.0 if session.settings.metrics else math.inf
+        self._faults: set[str] = set()
+
+    def tick(self, now: float) -> None:
+        engine, stopwatch = self._session.engine, self._stopwatch
+        with self._session.lock:
+            last, awaited = engine.last_call(), engine.awaited_calls()
+        if last:
+            stopwatch.sample(now, last, any(call.thread == stopwatch.thread for call in awaited))
+        number = int((now - self._began) / self._slice)
+        with self._lock:
+            if self._is_leaving:
+                return
+            if number >= self._due:
+                stopwatch.book(number - 1, last)
+                self._due = (number // self._slices_per_sheet + 1) * self._slices_per_sheet
+                self._take([pack(stopwatch.hand_in())], False)
+                self._compare_at = now + 2 * self._slice  # by then the others' sheets have come
+            stopwatch.book(number, last)
+            self._pass_on()
+            if now >= self._compare_at:
+                self._compare_at = math.inf
+                self._compare()
+            if now >= self._metrics_at or self._count_faults():
+                self._write_metrics(running=True)
+
+    def on_message(self, peer: int, payload: Any) -> None:
+        with self._lock:
+            self._take(*payload)
+
+    def describe(self, state: RankState) -> None:
+        if stretch := self._comparison.latest:
+            state.pace = sentence(stretch, self._session.engine.peers)
+
+    def leaving(self) -> None:
+        session = self._session
+        age = session.clock() - self._began
+        if not _SHORTEST_JOB <= age < self._sustained + 2 * _SHEET_SECONDS or session.engine.latest_report:
+            return
+        with self._lock:
+            self._is_leaving = True
+            self._stopwatch.book(int(age / self._slice), session.engine.last_call())
+            self._take([pack(self._stopwatch.hand_in())], True)
+        if not self._parent:
+            session.wait_while(lambda: len(self._finished) < session.world_size, _PARTING_SECONDS)
+            with self._lock:
+                self._compare(at_the_end=True)
+
+    def left(self) -> None:
+        with self._lock:
+            self._is_leaving = True
+            self._count_faults()
+            if self._metrics_at < math.inf:
+                self._write_metrics(running=False)
+
+    def _take(self, sheets: list[bytes], are_last: bool) -> None:
+        if not self._parent:
+            for sheet in (unpack(Timesheet, packed) for packed in sheets):
+                self._comparison.add(sheet)
+                self._finished.update([sheet.rank] * are_last)
+        elif are_last:
+            self._session.send(self.topic, self._parent, (sheets, True))
+        else:
+            self._to_pass_on += sheets
+
+    def _pass_on(self) -> None:
+        if self._to_pass_on:
+            self._session.send(self.topic, self._parent, (self._to_pass_on, False))
+            self._to_pass_on = []
+
+    def _compare(self, at_the_end: bool = False) -> None:
+        session = self._session
+        stretch = self._comparison.news(at_the_end)
+        if stretch and stretch.straggler and session.settings.warn_after < math.inf:
+            session.warn(straggler_report(stretch, stretch.straggler, session.engine.peers, session.engine.job))
+
+    def _count_faults(self) -> bool:
+        """Say whether there is a new one."""
+        report = self._session.engine.latest_report
+        if self._metrics_at == math.inf or not report or report.id in self._faults:
+            return False
+        self._faults.add(report.id)
+        return True
+
+    def _write_metrics(self, running: bool) -> None:
+        session, now = self._session, self._session.clock()
+        self._metrics_at = now + _METRICS_SECONDS
+        state = session.state(0)  # it also knows of waits inside C++
+        own = {
+            "calls_total": state.serial,
+            "waited_seconds_total": self._stopwatch.total,
+            "oldest_wait_seconds": max((wait.age for wait in state.waits), default=0.0),
+            "faults_total": len(self._faults),
+            "running": int(running),
+            "updated_timestamp_seconds": time.time(),
+        }
+        values = {name: {session.rank: value} for name, value in own.items()}
+        if not self._parent:
+            values["straggler_seconds_total"] = {r: self._comparison.seconds_cost[r] for r in range(session.world_size)}
+        try:
+            write_metrics(session.settings.metrics, session.engine.job, session.rank, values)
+        except OSError as error:
+            self._metrics_at = math.inf
+            session.say_once("metrics", f"no metrics are written: {error}")
