@@ -179,7 +179,7 @@ def _text(value: Any) -> str:
 
 
 def _size(value: Any) -> int:
-    if not isinstance(value, int) or not 0 <= value < 1 << 62:
+    if type(value) is not int or not 0 <= value < 1 << 62:
         raise ValueError("not a size")
     return value
 
