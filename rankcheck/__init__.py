@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rankcheck._switch import install, unwrap, wrap
     from rankcheck.backends.cpu import ProcessGroupWrapper
     from rankcheck.capture import label
+    from rankcheck.checks.values import allow_drift
     from rankcheck.errors import (
         DeadlockError,
         DesyncError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         DistError,
         DistNetworkError,
         DistStoreError,
+        DivergenceError,
         MismatchError,
         MissingRankError,
         NotCheckedError,
@@ -40,12 +42,14 @@ __all__ = [
     "DistError",
     "DistNetworkError",
     "DistStoreError",
+    "DivergenceError",
     "MismatchError",
     "MissingRankError",
     "NotCheckedError",
     "ProcessGroupWrapper",
     "Report",
     "__version__",
+    "allow_drift",
     "install",
     "label",
     "unwrap",
@@ -56,6 +60,7 @@ _HOMES = {
     "CollectiveFingerPrint": "fingerprint",
     "ProcessGroupWrapper": "backends.cpu",
     "Report": "report",
+    "allow_drift": "checks.values",
     "install": "_switch",
     "label": "capture",
     "unwrap": "_switch",

@@ -55,11 +55,16 @@ class DesyncTimeoutError(DesyncError):
     """Raised when a call's timeout is up and some rank has still not made it."""
 
 
+class DivergenceError(DesyncError):
+    """Raised under `RANKCHECK_VALUES=error` when replicas drift apart, or a NaN reaches the parameters."""
+
+
 ERROR_FOR_KIND: dict[str, type[DesyncError]] = {
     "mismatch": MismatchError,
     "missing": MissingRankError,
     "deadlock": DeadlockError,
     "timeout": DesyncTimeoutError,
+    "divergence": DivergenceError,
 }
 
 _Error = TypeVar("_Error", bound=DistError)

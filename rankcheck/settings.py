@@ -15,7 +15,7 @@ from rankcheck._console import say
 
 IGNORABLE = (
     "tensors", "shape", "dtype", "device", "layout", "root", "reduce_op", "splits", "members", "label",
-    "callsite", "split_ranks",
+    "callsite", "split_ranks", "parameter", "nonfinite",
 )  # fmt: skip
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
@@ -37,6 +37,7 @@ class Settings:
     trace: bool = False
     on_report: tuple[str, ...] = ()
     metrics: str = ""
+    values: str = "warn"  # or "error", or "off"
     complaints: tuple[str, ...] = ()
 
     @classmethod
@@ -151,6 +152,7 @@ def _command(text: str) -> tuple[str, ...]:
 _MODES = dict.fromkeys((*_ON, "strict"), "strict") | dict.fromkeys(_OFF, "off") | {"watch": "watch"}
 _SWITCH = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)
 _CALLSITES = dict.fromkeys((*_OFF, "note"), False) | {"error": True}
+_VALUES = dict.fromkeys((*_ON, "warn"), "warn") | dict.fromkeys(_OFF, "off") | {"error": "error"}
 _VARIABLES: dict[str, tuple[str, Callable[[str], object]]] = {
     "RANKCHECK": ("mode", _choice(_MODES, "1, strict, watch or 0, so the job runs unchecked", "invalid")),
     "RANKCHECK_DIR": ("directory", _folder),
@@ -163,5 +165,6 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], object]]] = {
     "RANKCHECK_LOCALS": ("collect_locals", _choice(_SWITCH, "1 or 0", False)),
     "RANKCHECK_ON_REPORT": ("on_report", _command),
     "RANKCHECK_METRICS": ("metrics", _folder),
+    "RANKCHECK_VALUES": ("values", _choice(_VALUES, "warn, error or 0")),
     "RANKCHECK_TRACE": ("trace", _choice(_SWITCH, "1 or 0")),
 }

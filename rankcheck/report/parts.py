@@ -99,3 +99,5 @@ class Content:
     waits: tuple[Waiting, ...] = ()
     time: str = ""  # when it was saved, in UTC
     launcher: dict[str, str] = field(default_factory=dict, hash=False)
+    parameters: tuple[str, ...] = ()  # of a divergence: those that differ, or are not finite
+    steps: tuple[int, ...] = ()  # and the optimizer steps in or between which that began

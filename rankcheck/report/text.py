@@ -97,7 +97,7 @@ def _cause(report: Content) -> list[Labelled]:
 
 def _consequence(report: Content) -> list[Labelled]:
     """Tell the call that failed from the earlier ones that are shown above it."""
-    return [("noticed at", [(f"call {report.sequence}", "value")])] if report.cause else []
+    return [("noticed at", [(f"call {report.sequence}", "value")])] if report.cause and report.sequence else []
 
 
 def _difference(difference: Difference) -> list[Labelled]:

@@ -109,6 +109,11 @@ class Session:
 
     # For observers.
 
+    @property
+    def is_running(self) -> bool:
+        """Say whether this process, and not one that it has forked, is still checking."""
+        return not (self.closed or self.engine.off) and self.pid == os.getpid()
+
     def observe(self, observer: Observer) -> None:
         self.observers.add(observer)
 

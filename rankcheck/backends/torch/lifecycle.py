@@ -18,6 +18,7 @@ from rankcheck.backends.torch.bypass import BypassNotice
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
 from rankcheck.backends.torch.library import FAKE_REASON, LIBRARY, is_fake, why_unseen
+from rankcheck.backends.torch.values import check_values
 from rankcheck.checks import watch_timing
 from rankcheck.errors import DesyncError, NotCheckedError, also
 from rankcheck.model import DEFAULT_GROUP, traits_of
@@ -204,6 +205,7 @@ def _register(group: TorchGroup, inner: Any) -> TorchGroup:
     hook.checked[id(inner)] = group
     if not any(isinstance(observer, BypassNotice) for observer in group.session.observers.all):
         group.session.observe(BypassNotice(group.session))
+    check_values(group.session)
     return group
 
 

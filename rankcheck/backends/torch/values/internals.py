@@ -1,0 +1,135 @@
+"""The private names of torch that the value checks use. Without one of them, only these checks are off."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
+
+from rankcheck.backends.torch.internals import never_compiled
+
+_NEEDED = (
+    "_C._DisableTorchDispatch",
+    "_C._current_graph_task_id",
+    "nn.parallel.DistributedDataParallel._ddp_init_helper",
+    "nn.parallel.DistributedDataParallel._pre_forward",
+)
+# These reduce every gradient over DDP's own group. Another hook may skip that on purpose.
+_REDUCING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "mixed_precision_hooks", "ddp_zero_hook")
+_FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
+_version = attrgetter("_version")
+
+
+def what_is_missing() -> list[str]:
+    return [path for path in _NEEDED if not functools.reduce(lambda o, n: getattr(o, n, None), path.split("."), torch)]
+
+
+class Unobserved:
+    """A block whose tensor operations no mode sees, such as a FLOP counter or a default device."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *failure: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*failure)
+
+
+def backward_pass() -> int | None:
+    """Return the number of the backward pass that this thread is running, if it is."""
+    number: int = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def writes_to(tensors: Iterable[Any]) -> int:
+    """Count in-place writes. Those through `.data` are not counted."""
+    try:
+        return sum(map(_version, tensors))
+    except RuntimeError:  # one was made in inference mode
+        return 0
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """A wrapper may leave `Optimizer.__init__` out."""
+    return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def has_compiled_anything() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def is_part_of_something_else(step: FrameType) -> bool:
+    """Recognise a step inside another optimizer's, and the one with which a checkpoint creates optimizer state."""
+    code, frame = step.f_code, step.f_back
+    while frame is not None:
+        if frame.f_code is code or frame.f_code.co_name == "_init_optim_state":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def after_method(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """Call `hook(caller's frame, self, *args, **kwargs)` after a method. Dynamo traces the method alone."""
+    original = getattr(owner, name)
+    never_compiled(hook)
+
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if not is_dynamo_compiling():
+            hook(sys._getframe(1), self, *args, **kwargs)
+        return result
+
+    setattr(owner, name, never_compiled(method))
+
+
+def on_ddp(built: Callable[..., None], forward: Callable[..., None]) -> None:
+    after_method(DistributedDataParallel, "_ddp_init_helper", built)
+    after_method(DistributedDataParallel, "_pre_forward", forward)
+
+
+def on_fsdp_forward(forward: Callable[..., None]) -> bool:
+    """Hook FSDP2's modules, if the program has imported it. The hook gets its state, the module, args and kwargs."""
+    state = getattr(sys.modules.get(_FSDP_STATE), "FSDPState", None)
+    if hasattr(state, "_root_pre_forward"):
+        after_method(state, "_root_pre_forward", forward)
+    return state is not None
+
+
+def is_fsdp_root(state: Any) -> bool:
+    return bool(getattr(state, "_is_root", False))
+
+
+def ignored_by(ddp: Any) -> set[str]:
+    return set(ddp.parameters_to_ignore)
+
+
+def may_differ_on_purpose(ddp: Any) -> bool:
+    """Say whether DDP is used with `join()` or post-local SGD, or in a way in which `no_sync()` cannot be seen."""
+    joins = getattr(getattr(ddp, "_join_config", None), "enable", False)
+    return bool(joins or getattr(ddp, "_use_python_reducer", False) or "post_localSGD_hook" in _hook_modules(ddp))
+
+
+def has_hook_of_its_own(ddp: Any) -> bool:
+    return any(module not in _REDUCING_HOOKS for module in _hook_modules(ddp))
+
+
+def _hook_modules(ddp: Any) -> list[str]:
+    return [str(getattr(hook, "__module__", "")).rpartition(".")[2] for hook, _ in getattr(ddp, "_comm_hooks", ())]

@@ -1,0 +1,83 @@
+"""The report on replicas that differ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rankcheck._console import counted
+from rankcheck._ranks import fold, minority, name_ranks
+from rankcheck.checks.values.blocks import BLOCK
+from rankcheck.checks.values.causes import Evidence, activities, difference, explain
+from rankcheck.checks.values.replicas import Drift
+from rankcheck.checks.values.snapshots import Basis
+from rankcheck.model import stable_hash
+from rankcheck.report import Cause, Report
+
+DIVERGENCE = "divergence"
+_MAX_NAMES_SHOWN = 8
+_WHY_EQUAL = {
+    Basis.DDP: "DDP should keep them equal.",
+    Basis.FROZEN: "They are frozen, in a model that DDP replicates.",
+    Basis.REPLICATE: "They are DTensors with a Replicate placement on this group.",
+    Basis.OBSERVED: "They count as replicas because these ranks gave them equal gradients in several steps.",
+}
+
+
+def drift_report(drift: Drift) -> Report:
+    evidence = Evidence(drift)
+    cause = explain(evidence)
+    names = tuple(drift.names[position] for position in drift.parameters)
+    checksums = {
+        rank: f"checksum {stable_hash(evidence.column(snapshot, 'values')) >> 31:08x}"
+        for rank, snapshot in drift.now.items()
+    }
+    suspects = (cause and cause.suspects) or _odd_ranks(list(fold(checksums, checksums.__getitem__).values()), drift)
+    who = (
+        f"{name_ranks(suspects, 'has', 'have')} drifted from the others" if suspects else "replicas have drifted apart"
+    )
+    more = f" and {counted(len(names) - 1, 'more parameter')}" if len(names) > 1 else ""
+    steps, when = _when(drift)
+    notes = [f"Parameters that differ: {list_names(names)}. {_WHY_EQUAL[drift.basis]}", when]
+    if len(drift.now) < drift.group_size:
+        notes.append(f"This compares {name_ranks(drift.now)} of the group's {drift.group_size}.")
+    return Report(
+        DIVERGENCE,
+        f"{who} in {names[0]}{more}" + (f", on group '{drift.group}'" if drift.group else ""),
+        fields=("parameter",),
+        suspects=suspects,
+        group=drift.group,
+        cause=Cause(cause.text, 0, cause.activities) if cause else None,
+        differences=(difference("parameter", checksums), *(cause.differences if cause else ())),
+        activities=activities("optimizer step", {rank: s.frames for rank, s in evidence.stories.items() if s.frames}),
+        notes=tuple(notes),
+        advice=(*([cause.advice] if cause else []), "If this drift is meant, call rankcheck.allow_drift(module)."),
+        parameters=names,
+        steps=steps,
+    )
+
+
+def list_names(names: Sequence[str]) -> str:
+    rest = len(names) - _MAX_NAMES_SHOWN
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _odd_ranks(sides: list[list[int]], drift: Drift) -> tuple[int, ...]:
+    odd = minority(sides)
+    # In a larger group, the few at the edge of a block may be the beginning of the majority.
+    at_an_edge = min(drift.now) in odd or max(drift.now) in odd
+    return () if drift.group_size > BLOCK and at_an_edge else odd
+
+
+def _when(drift: Drift) -> tuple[tuple[int, ...], str]:
+    """Return the steps between which the replicas parted, counted from 1, and a sentence that says so."""
+    now = max(drift.now.values(), key=lambda snapshot: snapshot.steps)
+    if not drift.before:
+        step = drift.first_compared + 1
+        return (step,), f"They differed already as step {step} began, when they were first compared."
+    equal = max(snapshot.steps for snapshot in drift.before.values()) + 1
+    if now.moment[2]:
+        return (
+            equal,
+            now.steps,
+        ), f"They were equal as step {equal} began, and differ after step {now.steps}, the last."
+    return (equal, now.steps + 1), f"They were equal as step {equal} began, and differed as step {now.steps + 1} began."

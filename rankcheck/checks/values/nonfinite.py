@@ -1,0 +1,145 @@
+"""Find the rank that first put a NaN or an infinity into a reduction, once one has reached the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rankcheck._ranks import name_ranks
+from rankcheck.capture import for_reading
+from rankcheck.checks.values.causes import activities
+from rankcheck.checks.values.drift_report import DIVERGENCE, list_names
+from rankcheck.model import Call, Frame
+from rankcheck.report import Report
+
+
+class Reduction(NamedTuple):
+    """A call whose input was looked at."""
+
+    call: Call
+    position: int  # among the reductions since the last optimizer step
+    backward: int | None  # the backward pass that made it, if one did
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A reduction to which this rank gave a value that was not finite."""
+
+    order: tuple[int, int]  # the steps of all optimizers so far, and the position. Ranks that run alike agree on it.
+    step: int  # as the optimizer that came next counts
+    op: str
+    group: str
+    channel: int
+    sequence: int
+    frames: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """A rank's first contributions since its parameters were last known to be finite."""
+
+    in_backward: Contribution | None = None
+    elsewhere: Contribution | None = None
+    skipped: tuple[int, ...] = ()  # recent steps in which it did not look at every reduction
+
+
+class Contributions:
+    """This rank's record. What has not reached the parameters is forgotten."""
+
+    def __init__(self) -> None:
+        self.testimony = Testimony()
+        self.steps_read = 0
+        self._sites: set[int] = set()
+        self._on_purpose: set[int] = set()  # sites that keep sending such values, which do no harm
+
+    @property
+    def is_suspicious(self) -> bool:
+        return bool(self.testimony.in_backward or self.testimony.elsewhere)
+
+    def read(self, steps: int, step: int, found: Sequence[tuple[Reduction, bool]], complete: bool) -> None:
+        """Take the reductions before a step, each with whether its input was finite."""
+        self.steps_read = steps
+        if not complete and not self.is_suspicious:
+            self.testimony = replace(self.testimony, skipped=(*self.testimony.skipped[-15:], steps))
+        if not (self.is_suspicious or self._on_purpose) and all(finite for _, finite in found):
+            return
+        in_backward, elsewhere = self.testimony.in_backward, self.testimony.elsewhere
+        spoilt_passes = {reduction.backward for reduction, finite in found if not finite}
+        self._on_purpose &= {reduction.call.site.key for reduction, finite in found if not finite}
+        for reduction, finite in found:
+            if reduction.backward is not None:
+                if reduction.backward not in spoilt_passes:
+                    in_backward = None  # a clean pass shows that an earlier one was thrown away, as a scaler does
+                elif not finite:
+                    in_backward = in_backward or _describe(reduction, steps, step)
+            elif not finite and reduction.call.site.key not in self._on_purpose:
+                elsewhere = elsewhere or _describe(reduction, steps, step)
+                self._sites.add(reduction.call.site.key)
+        self.testimony = replace(self.testimony, in_backward=in_backward, elsewhere=elsewhere)
+
+    def did_no_harm(self, steps: int) -> None:
+        """Note that the parameters were finite after this many steps."""
+        firsts = (self.testimony.in_backward, self.testimony.elsewhere)
+        in_backward, elsewhere = (first if first and first.order[0] > steps else None for first in firsts)
+        self.testimony = replace(self.testimony, in_backward=in_backward, elsewhere=elsewhere)
+        if not elsewhere:
+            self._on_purpose |= self._sites
+            self._sites.clear()
+
+
+def first_contributors(testimonies: Mapping[int, Testimony]) -> dict[int, Contribution]:
+    """Return the ranks that came first. Gradients count before other values, which may be infinite on purpose."""
+    gradients = _earliest({rank: t.in_backward for rank, t in testimonies.items() if t.in_backward})
+    others = {rank: t.elsewhere for rank, t in testimonies.items() if t.elsewhere}
+    if not gradients:
+        return _earliest(others)
+    if len(gradients) == 1:
+        return gradients
+    # A reduction in forward, as in tensor parallelism, spreads a NaN before any gradient is reduced.
+    before = {r: others[r] for r, gradient in gradients.items() if r in others and others[r].order < gradient.order}
+    return _earliest(before) or gradients
+
+
+def nonfinite_report(testimonies: Mapping[int, Testimony], names: Sequence[str], world_size: int) -> Report:
+    first = first_contributors(testimonies)
+    one = next(iter(first.values()))
+    suspects = tuple(sorted(first)) if len(first) < len(testimonies) else ()
+    notes = [f"Parameters that are no longer finite: {list_names(names)}."]
+    if len(testimonies) < world_size:
+        notes.append(f"This compares {name_ranks(testimonies)} of the job's {world_size}.")
+    if any(one.order[0] in t.skipped or one.order[0] - 1 in t.skipped for t in testimonies.values()):
+        notes.append("To save time, not every reduction was looked at, so an earlier one may have had it.")
+    if suspects:
+        headline = f"{name_ranks(first)} first contributed a NaN or an infinity in step {one.step}"
+        advice = f"Look at that step's batch and loss on {name_ranks(first)}. If it is always there, test the device."
+    else:
+        headline = f"{name_ranks(first)} contributed a NaN or an infinity to the same call in step {one.step}"
+        advice = "No rank was seen to come first, so look at what they share, such as the loss or the learning rate."
+    action = f"{one.op}, call {one.sequence}" + (f" on group '{one.group}'" if one.group else "")
+    found = activities(action, {rank: contribution.frames for rank, contribution in first.items()})
+    return Report(
+        DIVERGENCE,
+        f"{headline}, and the parameters are no longer finite",
+        fields=("nonfinite",),
+        suspects=suspects,
+        group=one.group,
+        sequence=one.sequence,
+        activities=tuple(replace(each, op=one.op, group=one.group, sequence=one.sequence) for each in found),
+        notes=tuple(notes),
+        advice=(advice,),
+        parameters=tuple(names),
+        steps=(one.step,),
+    )
+
+
+def _describe(reduction: Reduction, steps: int, step: int) -> Contribution:
+    call, order = reduction.call, (steps, reduction.position)
+    frames = tuple(frame for frame in for_reading(call.site.frames) if frame.user)
+    return Contribution(order, step, call.request.op, call.group.name, call.channel.id, call.sequence, frames)
+
+
+def _earliest(contributions: Mapping[int, Contribution]) -> dict[int, Contribution]:
+    one_channel = len({contribution.channel for contribution in contributions.values()}) == 1
+    keys = {rank: (each.sequence,) if one_channel else each.order for rank, each in contributions.items()}
+    return {rank: contributions[rank] for rank in sorted(keys) if keys[rank] == min(keys.values())}

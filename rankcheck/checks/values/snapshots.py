@@ -1,0 +1,90 @@
+"""What a rank tells its peers about a set of parameters."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankcheck.model import Frame
+
+UNREAD = 0  # in place of a checksum: the tensor is absent, exempt or unreadable, or is a gradient of zeros
+
+
+class Basis(Enum):
+    """Why the parameters of a set should be equal on the ranks of a group."""
+
+    DDP = auto()
+    REPLICATE = auto()  # a DTensor's placement
+    FROZEN = auto()  # in a DDP model, but not trained. They may be each rank's own, so only a one-sided load counts.
+    OBSERVED = auto()  # nothing says so, and only those that prove to be replicas count
+
+
+class Moment(NamedTuple):
+    """A point of the program that ranks name alike. A step count would not do: one rank may take extra steps."""
+
+    calls: int  # collectives on the group so far
+    steps: int  # optimizer steps since the last of those
+    final: bool = False  # after that step, the optimizer's last. Otherwise, before it.
+
+
+class EventKind:
+    BYPASSED = "bypassed"  # a step with no forward through the DDP wrapper, and no reduction
+    UNREDUCED = "unreduced"  # a step with such a forward, and still no reduction
+    LOADED = "loaded"  # the module's load_state_dict
+    STATE_LOADED = "state loaded"  # the optimizer's
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that can make replicas part."""
+
+    kind: str
+    first: int  # steps taken when it first happened, and when it last did
+    last: int
+    frames: tuple[Frame, ...] = ()
+    parameters: tuple[int, ...] = ()  # the positions in the set of those that it wrote
+
+
+@dataclass(frozen=True)
+class Story:
+    """The evidence for a cause. It is decoded only when replicas differ."""
+
+    settings: dict[str, str]
+    lr_total: float = 0.0  # over all steps, so it shows a difference that has passed
+    events: tuple[Event, ...] = ()
+    frames: tuple[Frame, ...] = ()  # of the call of `step`
+    has_closure: bool = False  # then backward runs inside `step`, and the gradients are those of the step before
+    unknown_to_ddp: tuple[int, ...] = ()  # the positions of parameters that were frozen or absent when it was built
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One rank's parameters as an optimizer step begins. By then any code that copies them after a step has run.
+
+    Each column has a number for each parameter of the set.
+    """
+
+    moment: tuple[int, int, bool]
+    steps: int  # taken so far
+    values: bytes = b""  # empty if the optimizer has ended, and the parameters were written after its last step
+    gradients: bytes = b""
+    states: bytes = b""
+    writes: bytes = b""  # in-place writes, as torch counts them
+    strides: tuple[int, int] = (1, 1)  # how many calls and steps this rank wants between checks
+    excused: int = 0  # steps so far in which drift was meant
+    loads: int = 0
+    story: bytes = b""
+
+
+def to_column(numbers: Iterable[int]) -> bytes:
+    return array("q", numbers).tobytes()
+
+
+def from_column(column: bytes) -> NDArray[np.int64]:
+    return np.frombuffer(column, np.int64)

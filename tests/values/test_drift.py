@@ -1,0 +1,189 @@
+"""Replicas that drift, each with its cause."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from tests.values.toys import Net, batches, descend, reduce_gradients, sgd, train
+
+ALL = ["body.weight", "body.bias", "norm.weight", "norm.bias", "head.weight", "head.bias"]
+
+
+def drifts(job, *says, suspects=None):
+    return job.assert_fault("divergence", ["parameter"], suspects, says)
+
+
+@pytest.mark.parametrize("mode", ["strict", "watch"])
+def test_forward_goes_round_ddp(job, mode):
+    def program(rank):
+        net = Net()
+        model = DDP(net)
+        optimizer = sgd(model)
+        train(model, optimizer, batches(rank, 3))
+        for batch in batches(rank):
+            net(batch).backward()  # <-
+            descend(optimizer)
+
+    report = drifts(job(program, RANKCHECK=mode), "DDP reduced no gradient in step 4, because forward went round it")
+    assert report["parameters"] == ALL and report["steps"] == [4, 5]
+
+
+def test_a_cast_drops_the_hooks(job):
+    def program(rank):
+        model = DDP(Net()).double()
+        train(model, sgd(model), batches(rank).double())
+
+    drifts(job(program), "DDP reduced no gradient in step 1", "hooks")
+
+
+def test_a_parameter_is_unfrozen_after_wrapping(job):
+    def program(rank):
+        net = Net()
+        net.body.requires_grad_(False)
+        model = DDP(net)
+        optimizer = sgd(model)
+        train(model, optimizer, batches(rank, 2))
+        net.body.requires_grad_(True)
+        train(model, optimizer, batches(rank))
+
+    assert drifts(job(program), "frozen or absent when it was built")["parameters"] == ALL[:2]
+
+
+def test_a_frozen_module_is_loaded_on_one_rank(job):
+    def program(rank):
+        net = Net()
+        net.body.requires_grad_(False)
+        model = DDP(net)
+        if rank == 0:
+            net.body.load_state_dict(Net(seed=1).body.state_dict())  # <-
+        train(model, sgd(net.head), batches(rank))
+
+    assert drifts(job(program), "load_state_dict", suspects=[0])["parameters"] == ALL[:2]
+
+
+def test_a_scheduler_steps_on_one_rank(job):
+    def program(rank):
+        model = DDP(Net())
+        optimizer = sgd(model)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        for batch in batches(rank):
+            train(model, optimizer, [batch])
+            if rank == 2:
+                scheduler.step()
+
+    drifts(job(program, 3), "settings differ: lr", "ranks 0-1 0.05 rank 2 0.025", suspects=[2])
+
+
+def test_optimizer_state_is_loaded_on_one_rank(job):
+    def program(rank):
+        model = DDP(Net())
+        earlier, optimizer = sgd(model, momentum=0.9), sgd(model, momentum=0.9)
+        train(model, earlier, batches(rank, 2))
+        if rank == 0:
+            optimizer.load_state_dict(earlier.state_dict())  # <-
+        train(model, optimizer, batches(rank))
+
+    drifts(job(program), "optimizer state differs", suspects=[0])
+
+
+def test_one_rank_skips_a_step(job):
+    def program(rank):
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for step, batch in enumerate(batches(rank)):
+            model(batch).backward()
+            if (rank, step) != (1, 3):
+                optimizer.step()
+            optimizer.zero_grad()
+
+    drifts(job(program), "different numbers of optimizer steps")
+
+
+@pytest.mark.parametrize(("how", "says"), [("detach", "rank 1 wrote the parameters in place"), ("data", ".data")])
+def test_one_bit_is_written_outside_the_optimizer(job, how, says):
+    def program(rank):
+        import os
+
+        model = DDP(Net())
+        optimizer, weight = sgd(model), model.module.head.weight
+        train(model, optimizer, batches(rank, 3))
+        if rank == 1:
+            (weight.data if os.environ["HOW"] == "data" else weight.detach()).view(torch.int32)[1, 5] ^= 1
+        train(model, optimizer, batches(rank))
+
+    assert drifts(job(program, HOW=how), says)["parameters"] == ["head.weight"]
+
+
+def test_hand_written_reduction_from_different_weights(job):
+    def program(rank):
+        model = Net(seed=rank)
+        optimizer = sgd(model)
+        for batch in batches(rank):
+            model(batch).backward()
+            reduce_gradients(model)
+            descend(optimizer)
+
+    drifts(job(program), "never were equal", "body.weight")
+
+
+def test_a_norm_drifts_across_tensor_parallel_ranks(job):
+    def program(rank):
+        data_parallel = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+        tensor_parallel = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+        net = Net(seed=rank % 2)  # each rank of a pair has a shard of its own, and the same norm
+        model = DDP(net, process_group=data_parallel)
+        optimizer = sgd(model)
+        for step, batch in enumerate(batches(rank // 2)):
+            model(batch).backward()
+            if step < 5:
+                reduce_gradients(net.norm, tensor_parallel)
+            descend(optimizer)
+
+    report = drifts(job(program, 4), "gradients already differed")
+    assert report["parameters"] == ALL[2:4] and report["steps"] == [6, 7]
+
+
+def test_drift_in_the_last_of_many_steps_is_found_after_the_model_is_gone(job):
+    def program(rank):
+        model = DDP(nn.Sequential(Net()))
+        optimizer = sgd(model)
+        train(model, optimizer, batches(rank, 200))
+        optimizer.param_groups[0]["lr"] += rank
+        train(model, optimizer, batches(rank, 1))
+        del model, optimizer
+        time.sleep(1.5 * rank)  # the other rank has left by then
+
+    assert drifts(job(program), "after step 201, the last", "lr")["steps"][1] == 201
+
+
+def test_early_drift_raises_within_two_steps(job):
+    def program(rank):
+        import rankcheck
+
+        model = DDP(Net())
+        optimizer = sgd(model)
+        with pytest.raises(rankcheck.DivergenceError, match=r"body\.weight") as caught:
+            for step, batch in enumerate(batches(rank)):
+                optimizer.param_groups[0]["lr"] += rank * (step == 2)
+                train(model, optimizer, [batch])
+                time.sleep(0.6 * (step == 3))
+        assert step <= 4 and isinstance(caught.value, rankcheck.DesyncError)
+        print("CAUGHT")
+
+    assert job(program).output.count("CAUGHT") == 2
+
+
+def test_under_a_compiled_optimizer(job):
+    def program(rank):
+        model = DDP(Net())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05 * (1 + rank))
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        for batch in batches(rank):
+            model(batch).backward()
+            step()
+
+    drifts(job(program), "settings differ: lr")
