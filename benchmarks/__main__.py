@@ -15,6 +15,7 @@ NAMES = (
     "scale",
     "local_groups",
     "plugin",
+    "values",
     "stragglers",
 )
 

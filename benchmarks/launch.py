@@ -18,6 +18,7 @@ CHECKERS = {
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
     "hook alone": {"RANKCHECK": "strict", "BENCHMARK_HOOK_ALONE": "1"},
     "strict": {"RANKCHECK": "strict", "RANKCHECK_REQUIRED": "1"},
+    "no values": {"RANKCHECK": "strict", "RANKCHECK_REQUIRED": "1", "RANKCHECK_VALUES": "0"},
     "watch": {"RANKCHECK": "watch", "RANKCHECK_REQUIRED": "1"},
 }
 _LIMIT_SECONDS = 1500

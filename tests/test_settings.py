@@ -89,12 +89,14 @@ def test_the_public_api():
         "Mismatch",
         "MissingRank",
         "Deadlock",
+        "Divergence",
         "DesyncTimeout",
     }
     others = {
         "CollectiveFingerPrint",
         "ProcessGroupWrapper",
         "Report",
+        "allow_drift",
         "install",
         "label",
         "unwrap",

@@ -26,7 +26,8 @@ def has_torch() -> bool:
 def checked_environment(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
     """Return `environment` with checking on, and with outcomes going to `folder`."""
     mode = "watch" if Settings.read(environment).mode == "watch" else "strict"
-    return {**environment, "RANKCHECK": mode, OUTCOMES: str(folder)}
+    values = environment.get("RANKCHECK_VALUES", "").strip() or "error"  # nobody reads the warnings of a green run
+    return {**environment, "RANKCHECK": mode, "RANKCHECK_VALUES": values, OUTCOMES: str(folder)}
 
 
 def mark_of(folder: Path) -> str:

@@ -62,6 +62,10 @@ class Outcomes:
                 counts[event["job"], group] = max(calls, counts.get((event["job"], group), 0))
         return counts
 
+    def parameters_compared(self) -> int | None:
+        """Return the most that a rank compared with their replicas, or None if no rank had a model or an optimizer."""
+        return max((event["parameters"] for _, event in self.events("values")), default=None)
+
     def listings(self) -> list[Listing]:
         """Return the entries of this job's ranks in the list of running jobs."""
         ours = {(pid, event["job"]) for pid, event in self.events("checking")}

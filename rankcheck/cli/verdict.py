@@ -63,7 +63,10 @@ def word_counts(outcomes: Outcomes) -> str:
     if ranks and not outcomes.ranks("left"):
         return f"checked {counted(len(ranks), 'rank')}"  # a rank counts its calls only as it leaves
     calls, groups = counted(sum(counts.values()), "call"), counted(len(counts), "group")
-    return f"checked {calls} on {groups}" + (f" across {counted(len(ranks), 'rank')}" if ranks else "")
+    across = f" across {counted(len(ranks), 'rank')}" if ranks else ""
+    parameters = outcomes.parameters_compared()
+    compared = "" if parameters is None else f" and compared {counted(parameters, 'parameter')}"
+    return f"checked {calls} on {groups}{across}{compared}"
 
 
 def _why_no_calls(outcomes: Outcomes) -> str:

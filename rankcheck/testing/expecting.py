@@ -80,6 +80,8 @@ class ExpectedDesync:
         if isinstance(error, DesyncError):
             return error.report
         if place and error is None:
+            if self._kind == "divergence":
+                place.leave()  # the last step is compared only then
             return _await_report(place, self._block)
         if place and isinstance(error, RuntimeError):  # torch may have turned our error into its own
             return _report_of(Outcomes(place.folder), self._block, os.getpid())

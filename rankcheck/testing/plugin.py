@@ -9,6 +9,8 @@ import pytest
 if TYPE_CHECKING:
     from rankcheck.testing.nursery import Nursery
 
+PARAMETERS_COMPARED = "rankcheck_parameters_compared"  # a test's property, so that it crosses from xdist's workers
+
 _nurseries: dict[pytest.Config, Nursery] = {}
 
 
@@ -46,6 +48,16 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
     run_on_ranks(pyfuncitem, _nursery_for(pyfuncitem))
     return True
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reports = [*terminalreporter.stats.get("passed", ()), *terminalreporter.stats.get("failed", ())]
+    properties = [pair for report in reports for pair in getattr(report, "user_properties", ())]
+    if counts := [count for name, count in properties if name == PARAMETERS_COMPARED]:
+        from rankcheck._console import counted
+
+        parameters, tests = counted(sum(counts), "parameter"), counted(len(counts), "test")
+        terminalreporter.write_line(f"rankcheck: compared {parameters} across ranks, in {tests}")
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:

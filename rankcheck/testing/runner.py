@@ -35,6 +35,7 @@ from rankcheck.testing import cargo
 from rankcheck.testing.expecting import expected_reports
 from rankcheck.testing.marker import Wanted, read_marker, refuse
 from rankcheck.testing.nursery import Nursery
+from rankcheck.testing.plugin import PARAMETERS_COMPARED
 from rankcheck.testing.rank import FAILED, PASSED, SKIPPED, STOPPED, XFAILED, Order, RankResult, result_path
 
 _POLL_SECONDS = 0.005
@@ -50,6 +51,7 @@ class _End:
     deaths: dict[int, int] = field(default_factory=dict)  # exit statuses of ranks that left no result
     reports: list[Report] = field(default_factory=list)  # that no block expected
     unchecked: str = ""
+    parameters: int | None = None  # that were compared with their replicas
     overdue: str = ""
     needs_gpu: str = ""  # under cpu=True, the line that could not run
     hint: str = ""
@@ -77,6 +79,8 @@ def run_on_ranks(item: pytest.Function, nursery: Nursery) -> None:
             Outcomes(folder).unlist()
     for result in end.results.values():
         nursery.imported_by_ranks |= dict.fromkeys(result.imported)
+    if end.parameters is not None:
+        item.user_properties.append((PARAMETERS_COMPARED, end.parameters))
     _conclude(item, end)
 
 
@@ -103,6 +107,7 @@ def _follow(nursery: Nursery, wanted: Wanted, folder: Path, output: Output) -> _
     expected = expected_reports(outcomes)
     end.reports = [report for report in outcomes.reports() if report.id not in expected]
     end.unchecked = outcomes.why_unchecked()
+    end.parameters = outcomes.parameters_compared()
     errors = "\n".join(result.summary for result in end.with_outcome(FAILED).values())
     if wanted.cpu and (errors or end.reports):
         end.needs_gpu = what_needs_a_gpu(outcomes, end.reports, errors)

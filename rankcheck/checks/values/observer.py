@@ -132,9 +132,12 @@ class ValueChecks(Observer):
         self._wait_while(is_incomplete)
         with self.lock:
             self.conclude(math.inf)
-            compared = {(name, s.optimizer) for s in sets for name in s.compared()}
         self.session.carry_out()
-        note_outcome("values", job=self.session.engine.job, parameters=len(compared))
+
+    def left(self) -> None:
+        with self.lock:
+            compared = {(name, each.optimizer) for each in self._sets.values() for name in each.compared()}
+        note_outcome("values", parameters=len(compared))
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         deadline = self.session.clock() + _PARTING_SECONDS

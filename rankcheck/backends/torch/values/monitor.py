@@ -196,6 +196,7 @@ class Monitor(ValueChecks):
     def left(self) -> None:
         for model in list(self._models.values()):
             model.stop_searching()
+        super().left()
 
     def frames_at(self, frame: FrameType | None) -> tuple[Frame, ...]:
         return tuple(each for each in for_reading(self.session.sites.at(frame).frames) if each.user)[:3]
