@@ -2,6 +2,7 @@
 
 from rankcheck.capture.endings import came_from_a_signal_handler, describe_ending, is_from_backend
 from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
+from rankcheck.capture.instructions import standing_of, synchronizing_threads
 from rankcheck.capture.labels import label, labels_by_thread
 from rankcheck.capture.sites import Sites, fsdp_module
 from rankcheck.capture.threads import survey_threads
@@ -21,6 +22,8 @@ __all__ = [
     "module_of",
     "scopes_of",
     "stack_of",
+    "standing_of",
     "survey_threads",
+    "synchronizing_threads",
     "walk",
 ]

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from types import FrameType
 from typing import NamedTuple
 
@@ -16,14 +15,13 @@ from rankcheck.model import ASYNC, BACKWARD, OPEN, Call, Site, Wait
 
 _EXECUTOR = "concurrent.futures.thread"
 _SAME_FRAME_DOUBT = 1.0
-_FUNCTIONAL_DOUBT = 10.0  # `wait_tensor` may be waiting for an earlier call that is merely slow
 
 
 class Threads(NamedTuple):
     """What the threads that are in no call of ours are doing."""
 
     waits: list[Wait]  # inside C++, where no hook sees them
-    free: list[str]  # the names of those that may yet make a call
+    free: dict[int, str]  # the names of those that may yet make a call
     ended: list[int]
 
 
@@ -38,7 +36,7 @@ def _survey_threads(
 ) -> Threads:
     threads = {thread.ident: thread for thread in threading.enumerate()}
     stuck = {ident: tops.get(ident) for ident, is_in_a_call in callers.items() if is_in_a_call}
-    found = Threads([], [], [ident for ident in callers if ident not in tops])
+    found = Threads([], {}, [ident for ident in callers if ident not in tops])
     for ident, top in tops.items():
         thread = threads.get(ident)
         name = thread.name if thread else "a library's"
@@ -52,7 +50,7 @@ def _survey_threads(
             or isinstance(thread, threading.Timer)
             or _runs_the_program(last_site, top)
         ):
-            found.free.append(name)
+            found.free[ident] = name
     return found
 
 
@@ -85,11 +83,7 @@ def _waits_for_a_stuck_thread(top: FrameType, stuck: dict[int, FrameType | None]
 def _wait_in_cpp(unsettled: Sequence[Call], thread: int, top: FrameType, now: float) -> Wait | None:
     """Infer a wait inside C++, such as DDP's for its buckets, from where the thread stands still."""
     calls = [call for call in unsettled if call.status is OPEN and call.thread == thread and _is_awaited_on_host(call)]
-    if any(frame.f_code.co_name == "wait_tensor" for frame in islice(walk(top), 4)):
-        doubt = _FUNCTIONAL_DOUBT
-    else:
-        doubt = _SAME_FRAME_DOUBT
-        calls = [call for call in calls if _is_where_it_was_made(call, top)]
+    calls = [call for call in calls if _is_where_it_was_made(call, top)]
     if not calls:
         return None
     try:
@@ -97,7 +91,7 @@ def _wait_in_cpp(unsettled: Sequence[Call], thread: int, top: FrameType, now: fl
     except (AttributeError, OSError):
         return None
     serials = tuple(call.serial for call in calls[:16])
-    return Wait(serials, now - calls[-1].time, doubt=doubt, activity=activity)
+    return Wait(serials, now - calls[-1].time, doubt=_SAME_FRAME_DOUBT, activity=activity)
 
 
 def _is_awaited_on_host(call: Call) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from rankcheck._ranks import from_spans
 from rankcheck.model import (
     AGREED,
     OPEN,
@@ -98,15 +99,41 @@ class Evidence:
 
     def absent(self, posted: Posted) -> tuple[int, ...]:
         """Return the ranks that are not known to have made their part of a call."""
+        if unconnected := self.unconnected(posted):
+            return unconnected
         if (turn := posted.turn) not in self._absent:
             self._absent[turn] = self._absent_peers(posted) if posted.call.is_transfer else self._absent_members(posted)
         return self._absent[turn]
 
+    def unconnected(self, posted: Posted) -> tuple[int, ...]:
+        """Return the ranks that a call waits for because it is the first on its communicator."""
+        if not (launch := posted.call.launch) or not launch.connects:
+            return ()
+        if (key := (launch.communicator, 0)) not in self._absent:
+            self._absent[key] = tuple(
+                r for r in from_spans(launch.connects) if not self.has_made(r, launch.communicator, 1)
+            )
+        return self._absent[key]
+
+    def has_made(self, rank: int, channel: int, sequence: int) -> bool:
+        return rank in self.states and self.states[rank].counts.get(channel, 0) >= sequence
+
+    def queued(self) -> Iterator[Posted]:
+        """Yield the calls that devices have yet to finish. The last word of a rank that has left is out of date."""
+        states = sorted(self.states.items())
+        return (Posted(rank, call) for rank, state in states if not state.ending for call in state.queue)
+
     def queued_on_devices(self) -> Iterator[Posted]:
-        """Yield the calls that returned unmatched, so that the host may stick later where no hook sees it."""
-        for posted in self.calls():
+        """Yield the calls that have returned and not ended, so that the host may stick later where no hook sees it."""
+        for posted in self.queued():
+            call, launch = posted.call, posted.call.launch
+            unfinished = launch and (launch.ended is False or (call.status == OPEN and call.op != "send"))
+            if launch and unfinished and (launch.is_needed or not call.is_transfer):
+                yield posted
+        for posted in self.calls():  # those of a backend whose device cannot be asked
             call = posted.call
-            if call.status == OPEN and (call.manner == STREAM or (call.on_device and not call.is_transfer)):
+            unmatched = call.status == OPEN and not (call.completed or call.launch)
+            if unmatched and (call.manner == STREAM or (call.on_device and not call.is_transfer)):
                 yield posted
 
     def _absent_members(self, posted: Posted) -> tuple[int, ...]:
@@ -115,15 +142,15 @@ class Evidence:
             return ()
         heard = self.heard(channel, sequence)
         return tuple(
-            rank
-            for rank in self.members(posted)
-            if rank not in heard and not (rank in self.states and self.states[rank].counts.get(channel, 0) >= sequence)
+            rank for rank in self.members(posted) if rank not in heard and not self.has_made(rank, channel, sequence)
         )
 
     def _absent_peers(self, posted: Posted) -> tuple[int, ...]:
         rank, call = posted
         if call.status == AGREED or call.offered or call.heard:
             return ()
+        if call.launch and call.peer is not None:  # each direction is a channel of its own
+            return () if self.has_made(call.peer, call.channel, call.sequence) else (call.peer,)
         peers = [call.peer] if call.peer is not None else [p for p in self.members(posted) if p != rank]
         other = "recv" if call.op == "send" else "send"
         posts = ((peer, other, call.channel, call.tag, to) for peer in peers for to in (rank, None))

@@ -4,19 +4,34 @@ It has no I/O, lock, thread or clock. It is told what happened and when, and ans
 """
 
 from rankcheck.engine.calls import HISTORY
-from rankcheck.engine.effects import Compute, Deliver, Describe, Effect, Interrupt, Publish, Say, Terminate, Warn
+from rankcheck.engine.effects import (
+    AskDevice,
+    Compute,
+    Deliver,
+    Describe,
+    Effect,
+    Interrupt,
+    LookAtHost,
+    Publish,
+    Say,
+    Snapshot,
+    Terminate,
+    Warn,
+)
 from rankcheck.engine.engine import Engine
-from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshot
+from rankcheck.engine.snapshot import SURVEYED_HISTORY
 
 __all__ = [
     "HISTORY",
     "SURVEYED_HISTORY",
+    "AskDevice",
     "Compute",
     "Deliver",
     "Describe",
     "Effect",
     "Engine",
     "Interrupt",
+    "LookAtHost",
     "Publish",
     "Say",
     "Snapshot",

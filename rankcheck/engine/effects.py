@@ -9,10 +9,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankcheck.engine.snapshot import Snapshot
 from rankcheck.helper import Note
-from rankcheck.model import Group
+from rankcheck.model import Call, Group, Launch, Progress, RankState, Site, Standing
 from rankcheck.report import Report
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A rank's state as far as the engine knows it, and what its process needs in order to add the rest."""
+
+    state: RankState
+    callers: dict[int, bool]  # each thread that has made a call, and whether it is in one now
+    calls: list[Call]  # those in the state
+    last_site: Site | None
+    on_default_stream: tuple[int, ...] = ()  # the launches that `.item()` would wait for
+    draining_thread: int = 0  # it waits for the device as it leaves
+    locals_of: int | None = None  # the thread whose variables are wanted
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,21 @@ class Describe:
 
     snapshot: Snapshot
     then: Callable[[bytes], None]
+
+
+@dataclass(frozen=True)
+class AskDevice:
+    """Find out how far these launches have come."""
+
+    launches: Sequence[Launch]
+    then: Callable[[list[Progress]], None]
+
+
+@dataclass(frozen=True)
+class LookAtHost:
+    """Find out where the program's main thread stands."""
+
+    then: Callable[[Standing], None]
 
 
 @dataclass(frozen=True)
@@ -78,4 +105,4 @@ class Terminate:
     """Say farewell, and end the process with a failure status."""
 
 
-Effect = Describe | Compute | Publish | Warn | Say | Interrupt | Deliver | Terminate
+Effect = Describe | AskDevice | LookAtHost | Compute | Publish | Warn | Say | Interrupt | Deliver | Terminate

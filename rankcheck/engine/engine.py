@@ -14,13 +14,14 @@ from rankcheck.engine.calls import CallLog
 from rankcheck.engine.collectives import Collectives
 from rankcheck.engine.context import Context
 from rankcheck.engine.divergences import CallsiteDivergences
-from rankcheck.engine.effects import Deliver, Describe, Say
+from rankcheck.engine.effects import Deliver, Describe, Say, Snapshot
 from rankcheck.engine.groups import Groups
 from rankcheck.engine.holds import Holds
 from rankcheck.engine.inquiry import MAX_DETAILED, Inquiry, Question
+from rankcheck.engine.launches import Launches
 from rankcheck.engine.news import Command, News, Verdict
 from rankcheck.engine.roster import Roster
-from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshot, Snapshots
+from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshots
 from rankcheck.engine.transfers import Transfers
 from rankcheck.engine.verdicts import Verdicts
 from rankcheck.engine.watchdog import Watchdog
@@ -56,9 +57,12 @@ from rankcheck.model import (
     Call,
     CallsiteDivergence,
     CommandKind,
+    Communicator,
     Creation,
     Ending,
     Group,
+    Launch,
+    Mark,
     Names,
     PeerInfo,
     Request,
@@ -90,11 +94,12 @@ class Engine:
         self._divergences = divergences = CallsiteDivergences(log, groups)
         self._collectives = collectives = Collectives(context, log, groups, divergences)
         self._transfers = Transfers(context, log)
-        self._snapshots = Snapshots(context, log, groups, roster, collectives, divergences)
-        self._verdicts = Verdicts(context, log, groups, roster, collectives, self._snapshots)
+        self._launches = launches = Launches(context, log)
+        self._snapshots = Snapshots(context, log, groups, roster, collectives, divergences, launches)
+        self._verdicts = Verdicts(context, log, groups, roster, collectives, self._snapshots, launches)
         self._surveys = Surveys(context.outbox, lambda: context.now, self._answer, self._hear)
         self._inquiry = Inquiry(context, roster, self._surveys, self._verdicts)
-        self._watchdog = Watchdog(context, log, roster, self._inquiry)
+        self._watchdog = Watchdog(context, log, roster, self._inquiry, launches)
         self._alert_until = self._tidied_at = 0.0
         self._said_dropped = False
         self._handlers: dict[type, Callable[[int, Any], None]] = {
@@ -154,6 +159,7 @@ class Engine:
 
     def remove_group(self, group: Group, ending: Ending) -> None:
         self._groups.retire(group, ending)
+        self._launches.forget(group)
         self._transfers.forget({channel.id for channel in group.channels.values()})
         for call in [call for call in self._log.open.values() if call.group is group]:
             if ending.how == "unwrapped" or (call.request.is_transfer and call.status is OPEN):
@@ -233,7 +239,38 @@ class Engine:
     def investigate(self, call: Call) -> None:
         self._watchdog.want(True, call.group.members)
 
+    # Calls on devices. See `Launches`.
+
+    def begin_launch(self, call: Call, communicator: Communicator, start: Mark, batch: Launch | None) -> Launch:
+        return self._launches.begin(call, communicator, start, batch)
+
+    def join_launch(self, launch: Launch, before: Mark, after: Mark) -> None:
+        self._launches.join(launch, after.stream, (before, after))
+
+    def join_launch_later(self, launch: Launch) -> None:
+        self._launches.join_later(launch)
+
+    def backward_ended(self) -> None:
+        self._launches.backward_ended()
+
+    def drop_launch(self, launch: Launch) -> None:
+        self._launches.drop(launch)
+
+    def drain(self, thread: int, everything: bool) -> None:
+        """Note that a thread waits for the launches: for `everything`, or for those that a stream waits for."""
+        self._launches.drain(thread, everything)
+        self._launches.tick()
+
+    def is_device_busy(self) -> bool:
+        return self._launches.is_busy()
+
     # Without the lock.
+
+    def enqueued(self, launch: Launch) -> None:
+        launch.enqueued = True
+
+    def note_handle(self, launch: Launch, has_ended: Callable[[], bool | None]) -> None:
+        launch.has_ended = has_ended
 
     def begin_wait(self, call: Call, thread: int, now: float, seconds: float | None) -> None:
         """Note that a thread waits for a call, for at most `seconds` if the wait has a limit of its own."""
@@ -309,6 +346,7 @@ class Engine:
             return
         self._surveys.tick(now)
         self._inquiry.tick()
+        self._launches.tick()
         self._watchdog.tick(now)
         if now - self._tidied_at > _TIDY_SECONDS:
             self._tidied_at = now
@@ -382,6 +420,7 @@ class Engine:
 
     def begin_leaving(self, ending: Ending) -> None:
         self._roster.own_ending = ending
+        self._launches.draining_thread = 0
 
     def release_all(self) -> None:
         """Check no further call, and hold none."""
@@ -413,7 +452,7 @@ class Engine:
             passed_on = {other: farewells[other] for other in question.farewells if other in farewells}
             self.effects.append(Describe(snapshot, lambda state: reply((state, passed_on))))
 
-        self._verdicts.when_settled(answer)
+        self._launches.refresh(lambda: self._verdicts.when_settled(answer))
 
     def _hear(self, packed: bytes) -> None:
         news = unpack(News, packed)

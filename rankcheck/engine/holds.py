@@ -23,7 +23,10 @@ class Holds:
         request = call.request
         if not (self._context.is_strict and request.may_hold):
             return 0.0
-        if request.manner is BLOCKING:
+        # Until a communicator has connected, the other ranks may need this call to get out of an earlier one.
+        on = request.communicator
+        connects = on and on.connects_lazily and on.name not in call.group.communicators
+        if request.manner is BLOCKING and not connects:
             return math.inf  # it would wait for the others anyway
         if call.site.expired_holds >= _MAX_EXPIRED_HOLDS:
             return 0.0

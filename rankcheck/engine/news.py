@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rankcheck._ranks import name_ranks
 from rankcheck.diagnosis import Evidence, explain_finding
-from rankcheck.model import CREATE, CommandKind, FaultKind, Finding
+from rankcheck.model import CREATE, CommandKind, FaultKind, Finding, is_left_to_watchdog
 from rankcheck.report import Report
 
 
@@ -48,10 +48,10 @@ def reach_verdict(finding: Finding, evidence: Evidence, latest: Report | None) -
     first, kind = finding.calls[0].call, finding.kind
     watch = evidence.settings.mode == "watch"
     endings = [evidence.ending(rank, first.group) for rank in finding.suspects if kind is FaultKind.MISSING]
-    follows = endings and all(ending and ending.ours for ending in endings)
+    follows = bool(endings) and all(ending and ending.ours for ending in endings)
+    follows |= bool(latest and kind is FaultKind.TIMEOUT and first.on_device and _is_about(latest, finding))
     report = latest if follows and latest else explain_finding(evidence, finding)
-    if kind is FaultKind.TIMEOUT and first.on_device:
-        # The device's watchdog ends the job. Only it knows of extensions, such as Inductor's while compiling.
+    if kind is FaultKind.TIMEOUT and all(is_left_to_watchdog(call) for _, call in finding.calls):
         return Verdict(report, recoverable=True)
     calls = tuple((rank, call.serial) for rank, call in finding.calls if call.is_transfer)
     unsent = not watch and not any(call.forwarded for _, call in finding.calls)
@@ -70,3 +70,11 @@ def command_for(finding: Finding) -> Command:
     if kind is CommandKind.STAND_DOWN:
         reason = f"the helper's messages are not getting through to or from {name_ranks(finding.suspects)}"
     return Command(kind, call.group, call.channel, call.sequence, rank if call.is_transfer else None, reason)
+
+
+def _is_about(report: Report, finding: Finding) -> bool:
+    return (report.kind, report.sequence, report.suspects) == (
+        finding.kind,
+        finding.calls[0].call.sequence,
+        finding.suspects,
+    )

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import islice
 
 from rankcheck.engine.calls import CallLog
 from rankcheck.engine.collectives import Collectives
 from rankcheck.engine.context import Context
 from rankcheck.engine.divergences import CallsiteDivergences
+from rankcheck.engine.effects import Snapshot
 from rankcheck.engine.groups import Groups
+from rankcheck.engine.launches import Launches
 from rankcheck.engine.roster import Roster
-from rankcheck.model import BLOCKING, DISPUTED, OPEN, Call, Heard, RankState, Site, SiteRecord, Wait
+from rankcheck.model import (
+    BLOCKING,
+    DEFAULT_STREAM,
+    DISPUTED,
+    OPEN,
+    Call,
+    DeviceWait,
+    Heard,
+    RankState,
+    SiteRecord,
+    Wait,
+)
 
 SURVEYED_HISTORY = 64  # calls in a detailed answer; more would make a survey of 64 ranks slow
 _QUEUEING_DOUBT = 30.0  # handing a call to the device may be slow, without waiting for any peer
+_CONNECTING_DOUBT = 1.0  # but the first call on a channel does wait, while the backend connects to its peers
 _MAX_OPEN_SHOWN = 16  # on each channel, the oldest: a fault shows there first
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A rank's state as far as the engine knows it, and what its process needs in order to add the rest."""
-
-    state: RankState
-    callers: dict[int, bool]  # each thread that has made a call, and whether it is in one now
-    calls: list[Call]  # those in the state
-    last_site: Site | None
-    locals_of: int | None = None  # the thread whose variables are wanted
 
 
 class Snapshots:
@@ -42,6 +45,7 @@ class Snapshots:
         roster: Roster,
         collectives: Collectives,
         divergences: CallsiteDivergences,
+        launches: Launches,
     ) -> None:
         self._context = context
         self._log = log
@@ -49,6 +53,7 @@ class Snapshots:
         self._roster = roster
         self._collectives = collectives
         self._divergences = divergences
+        self._launches = launches
 
     def take(self, history: int = 0, with_locals: bool = False) -> Snapshot:
         """Return this rank's state: in detail, if some `history` is asked for."""
@@ -63,26 +68,34 @@ class Snapshots:
                 if call.stopped_by:
                     free_threads.append("a thread that is about to raise")
                 else:
-                    queueing = call.forwarded and call.request.on_device and call.request.manner is not BLOCKING
-                    doubt = _QUEUEING_DOUBT * queueing
-                    waits.append(Wait((call.serial,), now - caller.since, caller.brief, caller.failed, doubt))
+                    waits.append(Wait((call.serial,), now - caller.since, caller.brief, caller.failed, _doubt(call)))
+        shown = self._launches.shown()
+        queued = {call: record for launch, record in shown for call in launch.calls if not call.stopped_by}
         recent = list(islice(log.history, max(len(log.history) - history, 0), None))
         groups = {*self._groups, *(call.group for call in (*current.values(), *recent))}
-        records = {serial: call.record(now, self._heard(call)) for serial, call in sorted(current.items())}
+        records = {call.serial: call.record(now, self._heard(call)) for call in (*current.values(), *queued)}
+        records |= {call.serial: replace(records[call.serial], launch=launch) for call, launch in queued.items()}
+        counters = (
+            channel for group in groups for channel in (*group.channels.values(), *group.communicators.values())
+        )
+        draining = self._launches.draining_thread
+        needed = tuple(record.serial for _, record in shown if record.is_needed)
         state = RankState(
             rank=roster.rank,
             serial=log.serial,
-            counts={channel.id: channel.count for group in groups for channel in group.channels.values()},
+            counts={channel.id: channel.count for channel in counters},
             groups={group.id: group.record() for group in groups},
-            calls=tuple(records.values()),
+            calls=tuple(records[serial] for serial in sorted(current)),
             waits=tuple(waits),
             free_threads=tuple(free_threads),
             creations=tuple(creation for creation, _ in self._groups.creations),
             lost=tuple(roster.cut_off - roster.farewells.keys()),
             ending=roster.own_ending,
+            queue=tuple(records[call.serial] for call in queued),
+            device_waits=(DeviceWait(needed),) if draining and needed else (),
         )
         if history:
-            sites = {call.site for call in (*current.values(), *recent)}
+            sites = {call.site for call in (*current.values(), *queued, *recent)}
             sites.update(self._divergences.sites(), (site for _, site in self._groups.creations))
             state.detailed = True
             state.history = tuple(records.get(call.serial) or call.record(now) for call in recent)
@@ -90,7 +103,17 @@ class Snapshots:
             state.splits = self._divergences.records()
         wanted = self._call_in_progress() if history and with_locals and self._context.settings.collect_locals else None
         last_site = log.history[-1].site if log.history else None
-        return Snapshot(state, callers, list(current.values()), last_site, wanted.thread if wanted else None)
+        last_awaited = {launch.communicator_id: launch.serial for launch in self._launches.awaited_by(DEFAULT_STREAM)}
+        on_default = tuple(r.serial for _, r in shown if r.serial <= last_awaited.get(r.communicator, 0))
+        return Snapshot(
+            state,
+            callers,
+            list(current.values()),
+            last_site,
+            on_default,
+            draining if needed else 0,
+            wanted.thread if wanted else None,
+        )
 
     def _oldest_open(self) -> Iterable[Call]:
         shown = Counter[tuple[int, str]]()
@@ -108,3 +131,11 @@ class Snapshots:
         """Return the call that a thread is still in. Once it has moved on, its variables would mislead."""
         disputed = next((call for call in self._log.open.values() if call.status is DISPUTED), None)
         return next((call for call in self._log.awaited() if disputed in (None, call)), None)
+
+
+def _doubt(call: Call) -> float:
+    """Return how long a thread must stay in a call before that counts as waiting for other ranks."""
+    if not (call.forwarded and call.request.on_device) or call.request.manner is BLOCKING:
+        return 0.0
+    is_first = call.launch and not call.launch.enqueued and any(each.sequence == 1 for each in call.launch.calls)
+    return _CONNECTING_DOUBT if is_first else _QUEUEING_DOUBT

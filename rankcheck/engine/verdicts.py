@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from rankcheck.engine.calls import HISTORY, CallLog
 from rankcheck.engine.collectives import Collectives
 from rankcheck.engine.context import Context, remember
-from rankcheck.engine.effects import Interrupt, Publish, Terminate
+from rankcheck.engine.effects import Interrupt, LookAtHost, Publish, Terminate
 from rankcheck.engine.groups import Groups
+from rankcheck.engine.launches import Launches
 from rankcheck.engine.news import Verdict
 from rankcheck.engine.roster import Roster
 from rankcheck.engine.snapshot import Snapshots
-from rankcheck.model import STOP, Call, Group
+from rankcheck.model import AGREED, STOP, Call, Group, Standing
 from rankcheck.report import Report
 
 _AFTERMATH_SECONDS = 10.0  # a fault this soon after a fatal one is taken to follow from it
 _STUCK_SECONDS = 3.0  # time for a woken call to raise, or for the program to abort the group, before it is ended
+# Where nothing can wake a call, only a program that means to outlive a dead rank has a use for more time.
+_UNWAKEABLE_SECONDS = {"mismatch": 0.5, "deadlock": 0.5, "timeout": 0.0}
 _WATCH_SECONDS = 1.0  # time for a rank with wrong data to make a call, in which it raises, before it is ended
+_SYNCHRONIZING_SECONDS = 0.2  # at one instruction that waits for the device, so not merely passing by
 _MAX_REMEMBERED = 64  # a program may catch a mismatch at every step
 
 
@@ -33,6 +38,7 @@ class Verdicts:
         roster: Roster,
         collectives: Collectives,
         snapshots: Snapshots,
+        launches: Launches,
     ) -> None:
         self.pending_error: Report | None = None  # concerns this rank, and has not been raised on it
         self.ends_job: Report | None = None
@@ -43,6 +49,7 @@ class Verdicts:
         self._roster = roster
         self._collectives = collectives
         self._snapshots = snapshots
+        self._launches = launches
         self._queue: deque[Verdict] = deque()  # the first is being published
         self._deferred: deque[Callable[[], None]] = deque()
         self._stopped_rounds: dict[tuple[int, int], Report] = {}
@@ -50,7 +57,9 @@ class Verdicts:
         self._fatal: list[tuple[float, Report]] = []
         self._interrupting: set[Group] = set()
         self._stopped_at = 0.0
-        self._may_be_stuck_unseen = False
+        self._unwakeable = False  # a stopped call is in a backend that cannot be woken
+        self._is_looking = False
+        self._place, self._moved_at = 0, 0.0
         self._terminating = False
 
     def receive(self, verdict: Verdict) -> None:
@@ -84,15 +93,33 @@ class Verdicts:
             if not call.group.broken_by and waited > _STUCK_SECONDS / 2:
                 call.group.broken_by = call.stopped_by
                 self._interrupt(call.group)
+        patience = _STUCK_SECONDS
+        if self._unwakeable and self.latest:
+            patience = _UNWAKEABLE_SECONDS.get(self.latest.kind, patience)
         goes_on = self.pending_error and self.ends_job and not self._roster.own_ending and waited > _WATCH_SECONDS
-        stays_stuck = waited > _STUCK_SECONDS and (stuck or (self.pending_error and self._may_be_stuck_unseen))
-        if (goes_on or stays_stuck) and not self._terminating:
+        if goes_on or (waited > patience and any(call.forwarded or waited > _STUCK_SECONDS for call in stuck)):
+            self._terminate()
+        elif self.pending_error and self._unwakeable and not self._roster.own_ending and not self._is_looking:
+            self._is_looking = True
+            self._context.effects.append(LookAtHost(partial(self._saw_host, waited > patience)))
+
+    def _saw_host(self, is_due: bool, standing: Standing) -> None:
+        """A host that is busy with work of its own is left to it, and raises at its next call."""
+        now, self._is_looking = self._context.now, False
+        if standing.place != self._place:
+            self._place, self._moved_at = standing.place, now
+        needed = _STUCK_SECONDS if standing.waits_for_device is None else _SYNCHRONIZING_SECONDS
+        if is_due and self.pending_error and standing.waits_for_device is not False and now - self._moved_at > needed:
+            self._terminate()
+
+    def _terminate(self) -> None:
+        if not self._terminating:
             self._terminating = True
             self._context.effects.append(Terminate())
 
     def waive(self) -> None:
         """The program has aborted a group, so it is dealing with the fault itself."""
-        self.pending_error, self._may_be_stuck_unseen = None, False
+        self.pending_error, self._unwakeable = None, False
 
     def _publish(self, verdict: Verdict) -> None:
         now = self._context.now
@@ -123,7 +150,7 @@ class Verdicts:
             if verdict.ends_job or group.id in verdict.groups:
                 group.broken_by = report
         serials = {serial for rank, serial in verdict.calls if rank == self._context.rank}
-        for call in {*self._log.open.values(), *self._log.awaited()}:
+        for call in {*self._log.open.values(), *self._log.awaited(), *self._launches.calls()}:
             named = call.serial in serials or (call.channel.id, call.sequence) == verdict.round
             if (named or verdict.ends_job or call.group.id in verdict.groups) and not call.stopped_by:
                 self._stop(call, report, verdict)
@@ -136,10 +163,13 @@ class Verdicts:
         call.stopped_by = report
         self._stopped_at = self._context.now
         self._collectives.close(call, STOP)
-        if not call.forwarded:
+        # What is left of a launch that may well have ended gives no cause for an error.
+        if not call.forwarded or (call.launch and call.status is AGREED and call.launch.progress.ended is None):
             return
         self.pending_error = report
         if verdict.recoverable:  # it was let go after the ranks were asked
+            call.group.broken_by = report
+        if call.launch and not call.completed:  # whatever is launched after it would wait for it
             call.group.broken_by = report
         if call.group.broken_by and not call.completed:
             self._interrupt(call.group)
@@ -147,7 +177,7 @@ class Verdicts:
     def _interrupt(self, group: Group) -> None:
         def interrupted(woken: bool) -> None:
             self._interrupting.discard(group)
-            self._may_be_stuck_unseen |= not woken
+            self._unwakeable |= not woken
 
         if group not in self._interrupting:
             self._interrupting.add(group)

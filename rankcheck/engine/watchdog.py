@@ -8,9 +8,10 @@ from typing import NamedTuple
 from rankcheck.engine.calls import CallLog
 from rankcheck.engine.context import Context
 from rankcheck.engine.inquiry import Inquiry, rest_between_surveys
+from rankcheck.engine.launches import Launches
 from rankcheck.engine.roster import Roster
 from rankcheck.helper import WIDTH, Nudge, family, patience
-from rankcheck.model import RELEASE, Call
+from rankcheck.model import RELEASE, Call, head_start
 
 _FIRST_LOOK = 0.5  # shorter waits are common in healthy jobs
 _FIRST_LOOK_AFTER_A_DEPARTURE = 0.02
@@ -31,11 +32,12 @@ class _Nudged(NamedTuple):
 class Watchdog:
     """Watches this rank's calls and waits, and asks for a survey when one lasts too long."""
 
-    def __init__(self, context: Context, log: CallLog, roster: Roster, inquiry: Inquiry) -> None:
+    def __init__(self, context: Context, log: CallLog, roster: Roster, inquiry: Inquiry, launches: Launches) -> None:
         self._context = context
         self._log = log
         self._roster = roster
         self._inquiry = inquiry
+        self._launches = launches
         self._asked_at = -_LONGEST_PAUSE
         self._nudged: _Nudged | None = None
         self._last_on_device: Call | None = None
@@ -85,10 +87,12 @@ class Watchdog:
             self._nudge_again()
         for call, since in self._watched():
             age, timeout = now - since, call.timeout if now - since > _FIRST_LOOK else None
-            if timeout and age > timeout + (0 if call.request.on_device else _LONGEST_OVERDUE_HOLD):
+            if timeout and age > timeout + _LONGEST_OVERDUE_HOLD:
                 self._log.move(call, RELEASE)  # no verdict has come, so leave it to the backend
             marks = [since + self._first_look(call), since + self._context.settings.warn_after]
-            marks += [since + timeout] if timeout else []
+            marks += (
+                [since + timeout, since + timeout - head_start(timeout) * call.request.on_device] if timeout else []
+            )
             if age > _FIRST_LOOK:
                 marks.append(self._asked_at + min(max(age / 2, _FIRST_LOOK), _LONGEST_PAUSE))
             if any(self._asked_at < mark <= now for mark in marks):
@@ -102,6 +106,8 @@ class Watchdog:
         for calls in (unsettled, reversed(unsettled)):
             if call := next((call for call in calls if call.must_be_matched), None):
                 yield call, call.time
+        if (launch := self._launches.unfinished()) and not launch.calls[0].stopped_by:
+            yield launch.calls[0], launch.time
 
     def _first_look(self, call: Call) -> float:
         departed = self._roster.departed()

@@ -1,10 +1,11 @@
 """The vocabulary that the other packages share: ids, calls and their states, a rank's state, findings."""
 
-from rankcheck.model.backends import KNOWN_BACKENDS, traits_of
-from rankcheck.model.calls import Call, Caller, Group, Names, Request
+from rankcheck.model.backends import KNOWN_BACKENDS, implementation_of, traits_of
+from rankcheck.model.calls import Call, Caller, Channel, Group, Names, Request
 from rankcheck.model.findings import CommandKind, FaultKind, Finding, Posted, WarningKind
 from rankcheck.model.frames import BACKWARD, Frame, Origin, make_frames, module_from_path, origin_of
 from rankcheck.model.ids import DEFAULT_GROUP, stable_hash
+from rankcheck.model.launches import DEFAULT_STREAM, Communicator, Launch, Mark, Progress, Standing, head_start
 from rankcheck.model.observers import Observer
 from rankcheck.model.peers import Endpoint, PeerInfo
 from rankcheck.model.records import (
@@ -14,13 +15,16 @@ from rankcheck.model.records import (
     CallRecord,
     CallsiteDivergence,
     Creation,
+    DeviceWait,
     Ending,
     GroupRecord,
     Heard,
+    LaunchRecord,
     RankState,
     Scope,
     SiteRecord,
     Wait,
+    is_left_to_watchdog,
     may_return_early,
 )
 from rankcheck.model.sites import Site
@@ -61,6 +65,7 @@ __all__ = [
     "COMPLETE",
     "CREATE",
     "DEFAULT_GROUP",
+    "DEFAULT_STREAM",
     "DIFFER",
     "DISPUTED",
     "EXPIRE",
@@ -81,8 +86,11 @@ __all__ = [
     "CallRecord",
     "Caller",
     "CallsiteDivergence",
+    "Channel",
     "CommandKind",
+    "Communicator",
     "Creation",
+    "DeviceWait",
     "Ending",
     "Endpoint",
     "FaultKind",
@@ -91,19 +99,27 @@ __all__ = [
     "Group",
     "GroupRecord",
     "Heard",
+    "Launch",
+    "LaunchRecord",
+    "Mark",
     "Names",
     "Observer",
     "Origin",
     "PeerInfo",
     "Posted",
+    "Progress",
     "RankState",
     "Request",
     "Scope",
     "Site",
     "SiteRecord",
+    "Standing",
     "Status",
     "Wait",
     "WarningKind",
+    "head_start",
+    "implementation_of",
+    "is_left_to_watchdog",
     "make_frames",
     "may_return_early",
     "module_from_path",

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from rankcheck.fingerprint import BufferRules
+
+_NCCL2_IS_DEFAULT_FROM = (2, 15)
+
+
+class Pairs(Enum):
+    """When sends and receives outside a batch have a communicator for each pair of ranks."""
+
+    NEVER = auto()
+    UNLESS_EAGER = auto()  # that is, unless the group was given `device_id=`
+    ALWAYS = auto()
 
 
 @dataclass(frozen=True)
@@ -13,10 +24,14 @@ class Traits:
     """What is known of one backend. The defaults assume the least, and serve for a backend that has no row."""
 
     buffers: BufferRules = field(default_factory=BufferRules)
-    uses_tags: bool = True  # to pair sends with receives; otherwise they pair in order
+    uses_tags: bool | None = None  # otherwise transfers pair in order. If it is not known, they are not checked.
     queues_on_device: bool = True  # a call on a device's tensors returns before it has run
+    orders_launches: bool = False  # they run in order on each communicator and stream, and events show how far
+    pair_communicators: Pairs = Pairs.NEVER
     connects_at_creation: bool = False  # and so `new_group` blocks; otherwise the first call does
     lazy_variable: str = ""  # an environment variable that makes it connect at the first call after all
+    has_watchdog: bool = False  # which ends the process when a call on the device times out
+    no_watchdog_variables: tuple[str, ...] = ()
     plain_transfers_only: bool = False  # it refuses to send anything but one dense CPU tensor to another rank
     woken_by_timeout: bool = False  # a receive that times out fails every call that is stuck on the group
     shutdown_waits: bool = False  # for every call to end, so after a fault the group must be aborted
@@ -24,26 +39,43 @@ class Traits:
     is_fake: bool = False  # it has no other ranks
 
     def connects_when_made(self) -> bool:
-        lazy = os.environ.get(self.lazy_variable, "0").lower() in ("1", "true", "y", "yes")
-        return self.connects_at_creation and not lazy
+        return self.connects_at_creation and not _is_set(self.lazy_variable)
+
+    def is_watched(self) -> bool:
+        return self.has_watchdog and not any(map(_is_set, self.no_watchdog_variables))
+
+    def has_pair_communicators(self, eager: bool) -> bool:
+        return self.pair_communicators is Pairs.ALWAYS or (self.pair_communicators is Pairs.UNLESS_EAGER and not eager)
 
 
-_GLOO = Traits(
-    BufferRules(copies_inputs=True, reduce_scatter_forms_differ=True, one_dtype_in_all_to_all=True),
-    queues_on_device=False,
-    connects_at_creation=True,
-    lazy_variable="TORCH_GLOO_LAZY_INIT",
-    plain_transfers_only=True,
-    woken_by_timeout=True,
+_NCCL = Traits(
+    BufferRules(copies_even_all_gather=True),
+    uses_tags=False,
+    orders_launches=True,
+    pair_communicators=Pairs.UNLESS_EAGER,
+    has_watchdog=True,
+    no_watchdog_variables=("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
+    shutdown_waits=True,
+    splits_with_parent=True,
 )
+_NCCL2 = replace(_NCCL, pair_communicators=Pairs.NEVER, connects_at_creation=True)
 _TRAITS = {
-    "gloo": _GLOO,
-    "nccl": Traits(
-        BufferRules(copies_even_all_gather=True), uses_tags=False, shutdown_waits=True, splits_with_parent=True
+    "gloo": Traits(
+        BufferRules(copies_inputs=True, reduce_scatter_forms_differ=True, one_dtype_in_all_to_all=True),
+        uses_tags=True,
+        queues_on_device=False,
+        connects_at_creation=True,
+        lazy_variable="TORCH_GLOO_LAZY_INIT",
+        plain_transfers_only=True,
+        woken_by_timeout=True,
     ),
+    "nccl": _NCCL,
+    "nccl-legacy": _NCCL,
+    "nccl2": _NCCL2,
+    "nccl-lazy": replace(_NCCL2, pair_communicators=Pairs.ALWAYS),
     "xccl": Traits(uses_tags=False),
-    "ucc": Traits(BufferRules(uneven_gather=True)),
-    "mpi": Traits(),
+    "ucc": Traits(BufferRules(uneven_gather=True), uses_tags=True),
+    "mpi": Traits(uses_tags=True),
     "fake": Traits(is_fake=True),
 }
 _UNKNOWN = Traits()
@@ -52,3 +84,13 @@ KNOWN_BACKENDS = tuple(_TRAITS)
 
 def traits_of(backend: str) -> Traits:
     return _TRAITS.get(backend, _UNKNOWN)
+
+
+def implementation_of(backend: str, torch_release: tuple[int, ...]) -> str:
+    """Return the row for a name that has meant different implementations."""
+    newer = torch_release >= _NCCL2_IS_DEFAULT_FROM or _is_set("TORCH_DIST_USE_NCCL2")
+    return "nccl2" if backend == "nccl" and newer else backend
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0").lower() in ("1", "true", "y", "yes")

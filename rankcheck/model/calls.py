@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rankcheck._ranks import to_spans
 from rankcheck.fingerprint import CollectiveFingerPrint, checksum, to_bytes
 from rankcheck.model.ids import stable_hash
+from rankcheck.model.launches import Communicator, Launch
 from rankcheck.model.records import CREATE, TRANSFERS, CallRecord, Ending, GroupRecord, Heard
 from rankcheck.model.sites import Site
 from rankcheck.model.states import (
@@ -42,14 +43,20 @@ class Request:
         *,
         on_device: bool = False,
         peer: int | None = None,
+        group_peer: int | None = None,
         tag: int = 0,
         timeout: float | None = None,
         may_hold: bool = True,
+        communicator: Communicator | None = None,
     ) -> None:
-        """`position` is the caller's rank in the group; `peer` is a global rank. `backend` picks the channel."""
+        """`position` and `group_peer` are ranks in the group; `peer` is a global one. `backend` picks the channel."""
         self.op = fingerprint.op
         self.is_transfer = self.op in TRANSFERS
         self.channel_name = CREATE if self.op == CREATE else f"{backend}/transfers" if self.is_transfer else backend
+        if communicator and self.is_transfer:  # tags mean nothing there, so each direction is one ordered channel
+            ends = (position, group_peer) if self.op == "send" else (group_peer, position)
+            self.channel_name = f"{communicator.name}/{ends}"
+        self.communicator = communicator
         # All-to-all's splits differ between ranks by nature, so they are compared apart from the rest.
         splits = fingerprint.splits
         self.body = to_bytes(replace(fingerprint, splits=None) if splits else fingerprint)
@@ -88,6 +95,7 @@ class Group:
         self.position = members.index(rank)
         self.spans = to_spans(members)
         self.channels: dict[str, Channel] = {}
+        self.communicators: dict[str, Channel] = {}  # each counts its launches
         self.timeout: Callable[[], float | None] = lambda: timeout  # an adapter may know of changes
         self.interrupt: Callable[[], bool] = lambda: False  # wakes calls stuck in the backend, if it can
 
@@ -115,6 +123,7 @@ class Call:
     handling: Ending | None = None  # the exception that its thread was handling
     detail: bytes | None = None  # the fingerprint with its splits
     own_timeout: float | None = None
+    launch: Launch | None = None
     has_future = False  # so a callback may make further calls when it ends
 
     def __init__(
@@ -146,7 +155,7 @@ class Call:
     def must_be_matched(self) -> bool:
         """A posted receive, or a group that connects lazily, may rightly stay unmatched for hours."""
         request = self.request
-        lazy = (request.is_transfer and request.manner is not STREAM) or (
+        lazy = (request.is_transfer and (request.manner is not STREAM or self.completed)) or (
             request.op == CREATE and request.manner is not BLOCKING
         )
         return self.status is DISPUTED or not lazy
@@ -172,6 +181,7 @@ class Call:
             has_future=self.has_future,
             heard=(self.counterpart,) if self.counterpart else tuple(heard),
             handling=self.handling,
+            launch=self.launch.record() if self.launch and not self.completed else None,
         )
 
 

@@ -24,6 +24,7 @@ class WarningKind(Enum):
     """Something that the user should hear of, while the job goes on."""
 
     SLOW = auto()  # a wait for a late rank
+    SLOW_DEVICE = auto()  # the hosts agree, and some rank's device has not come to the call
     STALLED = auto()  # every rank has made the call, and it does not end
     POSSIBLE_DEADLOCK = auto()
     OPPOSITE_ORDER = auto()
@@ -63,6 +64,7 @@ class Finding:
     patience: float = 0.0
     differences: tuple[Difference, ...] = ()
     cycle: tuple[int, ...] = ()
+    on_devices: bool = False  # it was found from what the devices say, so the hosts may be elsewhere
 
     @property
     def is_fault(self) -> bool:

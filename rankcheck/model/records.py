@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
@@ -59,6 +60,22 @@ class Heard:
 
 
 @dataclass(frozen=True)
+class LaunchRecord:
+    """Where a call stands on its device. The calls of one batch share this."""
+
+    serial: int  # of its first call
+    communicator: int
+    after: tuple[int, ...] = ()  # the unfinished launches that are ahead of it, on its stream or its communicator
+    reached: bool | None = None  # its stream has come to it; None if the device could not be asked
+    ended: bool | None = None  # False only if the device says so
+    enqueued: bool = True  # otherwise the host is still inside the backend
+    is_needed: bool = False  # a stream or the host waits for it, or for one behind it
+    connects: Spans = ()  # the members of the communicator, while the host waits for that to connect
+    has_watchdog: bool = False  # the backend will end the process if it times out
+    is_late: bool = False  # it was held, so that will come late
+
+
+@dataclass(frozen=True)
 class CallRecord:
     """One call, as it stood when the rank was asked."""
 
@@ -81,6 +98,7 @@ class CallRecord:
     has_future: bool = False  # a callback may make further calls when it ends
     heard: tuple[Heard, ...] = ()
     handling: Ending | None = None
+    launch: LaunchRecord | None = None
 
     @cached_property
     def fingerprint(self) -> CollectiveFingerPrint:
@@ -105,6 +123,14 @@ class Wait:
     failed: bool = False  # the backend has raised
     doubt: float = 0.0  # if the wait was inferred: how long it must stand to be believed
     activity: int = 0  # if so: changes whenever the thread runs
+
+
+@dataclass(frozen=True)
+class DeviceWait:
+    """A thread that cannot go on until all of these launches have ended, as in `.item()`."""
+
+    launches: tuple[int, ...]
+    place: int = 0  # changes when the thread moves
 
 
 @dataclass(frozen=True)
@@ -154,6 +180,8 @@ class RankState:
     creations: tuple[Creation, ...] = ()
     lost: tuple[int, ...] = ()  # peers that ended without a farewell
     ending: Ending | None = None
+    queue: tuple[CallRecord, ...] = ()  # on the device, oldest first: the first few of each communicator and channel
+    device_waits: tuple[DeviceWait, ...] = ()
     # The rest is there only if detail was asked for.
     detailed: bool = False
     history: tuple[CallRecord, ...] = ()
@@ -166,4 +194,11 @@ class RankState:
 
 def may_return_early(call: CallRecord) -> bool:
     """Say whether a backend may finish this call on some ranks before all have made it."""
-    return call.op in ROOTED_OPS or call.op == "all_to_all"
+    return call.op in ROOTED_OPS or call.op == "all_to_all" or (call.on_device and call.op == "send")
+
+
+def is_left_to_watchdog(call: CallRecord) -> bool:
+    """Say whether the backend is to end a call that times out. Its clock does not count a hold, so then we do."""
+    if call.launch is None:
+        return call.on_device and call.forwarded
+    return call.launch.has_watchdog and not (call.launch.is_late and call.age >= (call.timeout or math.inf))

@@ -27,6 +27,7 @@ from rankcheck.model import (
     Site,
     stable_hash,
 )
+from rankcheck.wrapper.device_calls import DeviceCalls
 from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, TICK_SECONDS, HeldCall, Session
 
 _Result = TypeVar("_Result")
@@ -42,6 +43,7 @@ class CheckedGroup:
         self.session = session
         self.requests: dict[Hashable, Request | None] = {}  # by whatever the adapter can read most cheaply
         self._engine = session.engine
+        self._devices = DeviceCalls(session)
         self._observers = session.observers
         self._strict = session.settings.mode != "watch"
         self._name_sites = session.settings.callsites_must_agree
@@ -64,17 +66,23 @@ class CheckedGroup:
             self.session.refuse_if_required()
             return forward(*arguments), None
         call, engine = held.call, self._engine
+        if request.communicator:
+            self._devices.launching(call, request.communicator)
         try:
             if request.op == MONITORED_BARRIER:  # it blocks inside `forward`
                 self._give_way(call)
                 engine.begin_wait(call, call.thread, call.time, request.timeout or 0)
             result: Any = held.result if held.made else forward(*arguments)
         except Exception as error:
+            if call.launch:
+                self._devices.failed(call.launch)
             self._backend_failed(call, error, waiting=request.op == CREATE or is_from_backend(error))
             raise
         finally:
             engine.end_wait(call.thread)
             self._give_way(call)
+        if call.launch:
+            self._devices.launched(call.launch, request.manner is not ASYNC and not request.is_transfer)
         if self._observers.forwarded:
             self._tell(self._observers.forwarded, call)
         return result, call
@@ -83,19 +91,44 @@ class CheckedGroup:
         """Make the backend's own wait for a call, as an edge in the wait-for graph."""
         if call.stopped_by:
             raise self.session.desync_error(call.stopped_by)
-        engine, thread = self._engine, get_ident()
+        if launch := call.launch:  # as a rule only the stream waits
+            before = self._devices.before_wait(call, launch)
+            result = self._block(call, seconds, wait, arguments)
+            self._devices.joined(launch, before)
+            return result
         if self._observers.waiting:
             self._tell(self._observers.waiting, call)
+        result = self._block(call, seconds, wait, arguments)
+        self.completed(call)
+        return result
+
+    def _block(self, call: Call, seconds: float | None, wait: Callable[..., _Result], arguments: Any) -> _Result:
+        engine, thread = self._engine, get_ident()
         engine.begin_wait(call, thread, self.session.clock(), seconds)
         try:
-            result = wait(*arguments)
+            return wait(*arguments)
         except Exception as error:
             self._backend_failed(call, error, waiting=seconds is None)
             raise
         finally:
             engine.end_wait(thread)
-        self.completed(call)
-        return result
+
+    def begin_batch(self) -> None:
+        self._devices.begin_batch()
+
+    def end_batch(self, end: Callable[[], _Result]) -> tuple[_Result, Call | None]:
+        """Have the backend launch a batch. Return its handle, if it gives one, and the call that stands for it."""
+        launch = self._devices.end_batch()
+        if launch is None:
+            return end(), None
+        call = next((call for call in launch.calls if call.status is OPEN), launch.calls[0])
+        try:
+            handle = self._block(call, None, end, ())
+        except BaseException:
+            self._devices.failed(launch)
+            raise
+        self._devices.launched(launch, is_synchronous=handle is None)
+        return handle, call
 
     def completed(self, call: Call) -> None:
         """Note that a call has ended. Raise if it turns out to have been a fault."""

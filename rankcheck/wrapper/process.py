@@ -5,15 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from rankcheck._console import say
-from rankcheck.capture import Describer, for_reading, main_stack, scopes_of, survey_threads
+from rankcheck.capture import (
+    Describer,
+    for_reading,
+    main_stack,
+    scopes_of,
+    standing_of,
+    survey_threads,
+    synchronizing_threads,
+)
 from rankcheck.engine import Snapshot
-from rankcheck.model import Ending, PeerInfo, RankState
+from rankcheck.model import DeviceWait, Ending, Launch, PeerInfo, Progress, RankState, Standing
 from rankcheck.report import Report, first_on_host, output_folder, publish_report, publish_warning
 from rankcheck.settings import Settings
 from rankcheck.traces import TRACE_FORMAT, Header, save_trace
@@ -27,6 +36,7 @@ class Library:
     error: type[Exception] | None = None  # its users' `except` should catch our errors too
     device: Callable[[], str] = lambda: "cpu"
     describe: Describer = lambda value: None
+    ask_device: Callable[[Launch], Progress] = Launch.ask  # an adapter knows when the device must not be asked
 
 
 def flush_output() -> None:
@@ -59,7 +69,15 @@ class Process:
         state = snapshot.state
         threads = survey_threads(snapshot.callers, snapshot.calls, snapshot.last_site, now)
         state.waits += tuple(threads.waits)
-        state.free_threads += tuple(threads.free)
+        threads.free.pop(snapshot.draining_thread, None)
+        if state.queue:
+            for wait in synchronizing_threads(threads.free):
+                everything = tuple(call.launch.serial for call in state.queue if call.launch)
+                state.device_waits += (
+                    DeviceWait(everything if wait.whole_device else snapshot.on_default_stream, wait.place),
+                )
+                del threads.free[wait.thread]
+        state.free_threads += tuple(threads.free.values())
         if state.detailed:
             state.device = self.library.device()
             state.sites = {key: replace(site, frames=for_reading(site.frames)) for key, site in state.sites.items()}
@@ -67,6 +85,12 @@ class Process:
         if snapshot.locals_of is not None:
             state.scopes = scopes_of(snapshot.locals_of, self.library.describe)
         return state, threads.ended
+
+    def ask_device(self, launches: Sequence[Launch]) -> list[Progress]:
+        return list(map(self.library.ask_device, launches))
+
+    def look_at_host(self) -> Standing:
+        return standing_of(threading.main_thread().ident or 0)
 
     def publish(self, report: Report, occasion: str, traces: Sequence[tuple[Header, RankState]]) -> Report:
         """Print and save a report once on this host, and return it with its path. The first trace is this rank's."""

@@ -20,12 +20,14 @@ from rankcheck._threads import own_thread
 from rankcheck.capture import Sites, came_from_a_signal_handler
 from rankcheck.engine import (
     SURVEYED_HISTORY,
+    AskDevice,
     Compute,
     Deliver,
     Describe,
     Effect,
     Engine,
     Interrupt,
+    LookAtHost,
     Publish,
     Say,
     Snapshot,
@@ -77,6 +79,7 @@ class Session:
         self._changed = threading.Condition(self.lock)
         self._poller: int | None = None
         self._followers = 0
+        self._said: set[str] = set()
         self._wake = threading.Event()
         self._stopping = False
         self._thread = own_thread(self._serve)
@@ -143,7 +146,9 @@ class Session:
 
     def say_once(self, topic: str, text: str) -> None:
         """Print a line, unless a rank on this host has printed one on this topic."""
-        self.process.say_once(self.engine.job, topic, text)
+        if topic not in self._said:
+            self._said.add(topic)
+            self.process.say_once(self.engine.job, topic, text)
 
     # Using the engine.
 
@@ -331,6 +336,10 @@ class Session:
         match effect:
             case Describe(snapshot):
                 return pack(self.describe(snapshot))
+            case AskDevice(launches):
+                return self.process.ask_device(launches)
+            case LookAtHost():
+                return self.process.look_at_host()
             case Compute(task):
                 return task()
             case Publish(report, occasion, own, departed):

@@ -11,6 +11,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from rankcheck._console import say
@@ -24,6 +25,7 @@ from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, Session
 
 _SETTLE_SECONDS = 2.0  # for the last calls to be compared; then they are counted as not compared
 _VERDICT_SECONDS = 8.0  # for the report on a disputed call, which may wait 3 s for a late rank
+_LONGEST_DRAIN = 600.0  # NCCL's default timeout; after it the backend's own shut-down does the waiting
 _LINGER_SECONDS = 1.0  # for the others to report that this rank is missing
 _LAST_RESORT_SECONDS = 20.0  # for Python to shut down after a fault; then a signal ends it
 _LAST_HANDLERS = (("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap"))
@@ -73,6 +75,15 @@ def _take_leave(session: Session, ending: Ending) -> None:
     def anyone_is_left() -> bool:
         return any(peer not in engine.said_farewell() for peer in session.mailbox.connected())
 
+    if not ending.exception:
+        # Destroying a group waits for its launches, for as long as their timeouts allow.
+        destroys = ending.how == "destroyed"
+        with session.locked():
+            engine.drain(get_ident(), everything=destroys)
+        session.wait_while(
+            lambda: engine.is_device_busy() and not (engine.off or engine.tally().has_broken_group),
+            _LONGEST_DRAIN if destroys else _VERDICT_SECONDS,
+        )
     for observer in () if ending.exception else session.observers.all:
         observer.leaving()
     with session.locked():

@@ -16,3 +16,11 @@ def test_unchecked_it_hangs(on_devices, name):
     time.sleep(on_devices.time_to_connect + 1)
     noticed_departure = kind == "missing" and job.code(1) and "NCCL" in job.output  # over sockets, it may
     assert job.code(1) is None or noticed_departure, job.output
+
+
+@pytest.mark.parametrize("mode", ["strict", "watch"])
+@pytest.mark.parametrize("name", HANGS)
+def test_checked_it_ends_with_a_report(on_devices, name, mode):
+    program, kind, suspects, options = HANGS[name]
+    job = on_devices(program, mode=mode, on_gloo=False, **options)
+    job.assert_fault(kind, suspects=suspects, aborts=kind == "missing" and on_devices.device != "sim:0")

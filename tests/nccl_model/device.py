@@ -137,8 +137,16 @@ class Device:
 class Graph:
     """Like `torch.cuda.CUDAGraph`, for work on one stream."""
 
-    def __init__(self, device):
-        self.device, self.steps, self.is_spoiled = device, [], False
+    device = None
+
+    def __init__(self):
+        self.steps, self.is_spoiled = [], False
+
+    def capture_begin(self):
+        self.device.graph, self.device.memory.counters[shim.current_stream(), IS_CAPTURING] = self, 1
+
+    def capture_end(self):
+        self.device.graph, self.device.memory.counters[shim.current_stream(), IS_CAPTURING] = None, 0
 
     def reset(self):
         self.steps = []
@@ -151,7 +159,7 @@ class Graph:
 class _Module:
     """What torch and the tests' programs use of `torch.cuda`."""
 
-    Stream, Event = torch.Stream, torch.Event
+    Stream, Event, CUDAGraph = torch.Stream, torch.Event, Graph
     current_stream = staticmethod(torch.accelerator.current_stream)
     set_stream = staticmethod(torch.accelerator.set_stream)
     synchronize = staticmethod(torch.accelerator.synchronize)
@@ -165,7 +173,7 @@ class _Module:
     stream = staticmethod(lambda stream: stream or contextlib.nullcontext())
 
     def __init__(self, device):
-        self._device = device
+        self._device = Graph.device = device
 
     def compute(self, seconds):
         """Queue a kernel that takes this long."""
@@ -174,18 +182,15 @@ class _Module:
     def is_current_stream_capturing(self):
         return bool(self._device.memory.counters[shim.current_stream(), IS_CAPTURING])
 
-    def CUDAGraph(self):
-        return Graph(self._device)
-
     @contextlib.contextmanager
     def graph(self, graph):
         self.synchronize()
-        with torch.Stream() as stream:
-            self._device.graph, self._device.memory.counters[stream.stream_id, IS_CAPTURING] = graph, 1
+        with torch.Stream():
+            graph.capture_begin()
             try:
                 yield
             finally:
-                self._device.graph, self._device.memory.counters[stream.stream_id, IS_CAPTURING] = None, 0
+                graph.capture_end()
         if graph.is_spoiled:
             raise RuntimeError("operation failed due to a previous error during capture")
 

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name
+from rankcheck.backends.torch.streams import Streams
 from rankcheck.fingerprint import Arguments, describe_call
-from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM, Request, traits_of
+from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM, Communicator, Request, traits_of
 from rankcheck.wrapper import CheckedGroup, Session
 
 _plain_wait: Callable[..., Any] = dist.Work.wait
@@ -23,6 +24,8 @@ class TorchGroup(CheckedGroup):
         super().__init__(session, key, name, members, timeout)
         self.inner: Any = None
         self.open_batch: Any = None  # the device of a `_coalescing_manager` block that has not ended
+        self.streams: Streams | None = None  # once it has had a call on a device
+        self.timeout_extension = 0.0
         self._backends: dict[str, str] = {}
 
     def attach(self, inner: Any) -> None:
@@ -30,7 +33,9 @@ class TorchGroup(CheckedGroup):
         self.inner = inner
         self._backends = internals.backend_names(inner)
         at_creation = self.group.timeout()
-        self.group.timeout = lambda: internals.timeout_of(inner) or at_creation
+        self.group.timeout = lambda: (
+            (limit := internals.timeout_of(inner) or at_creation) and limit + self.timeout_extension
+        )
         self.group.interrupt = self._interrupt
 
     def learn(self, key: tuple[Any, ...], op: Op, arguments: Sequence[Any], style: str) -> Request | None:
@@ -55,7 +60,9 @@ class TorchGroup(CheckedGroup):
             and not (len(own) == 1 and _is_plain(own[0]) and device == "cpu")
         ):
             return None
-        if op.is_transfer and traits.plain_transfers_only and peer == self.group.position:
+        if op.is_transfer and (
+            traits.uses_tags is None or (traits.plain_transfers_only and peer == self.group.position)
+        ):
             return None
         call = Arguments(
             rank=self.group.position,
@@ -76,6 +83,15 @@ class TorchGroup(CheckedGroup):
             manner = ASYNC
         else:
             manner = STREAM if on_device and op.form != "barrier" else BLOCKING
+        communicator = None
+        if on_device:
+            # A barrier's tensor is a stand-in, which may be on another device than the group's.
+            if self.streams is None:
+                self.streams = Streams(tensors[0].device)
+            elif op.form != "barrier":
+                self.streams.device = tensors[0].device
+            if traits.orders_launches:
+                communicator = self._communicator(backend, self.streams, peer if style != "batched" else None)
         milliseconds = named.get("timeout") or -1
         return Request(
             describe_call(op.form, call),
@@ -84,10 +100,20 @@ class TorchGroup(CheckedGroup):
             manner,
             on_device=on_device,
             peer=None if peer is None else members[peer],
+            group_peer=peer,
+            communicator=communicator,
             tag=named.get("tag", 0) if traits.uses_tags else 0,
             timeout=milliseconds / 1000 if milliseconds > 0 else None,
             may_hold=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
         )
+
+    def _communicator(self, backend: str, streams: Streams, unbatched_peer: int | None) -> Communicator:
+        traits, members = traits_of(backend), self.group.members
+        eager = traits.connects_when_made() or self.inner.bound_device_id is not None
+        if unbatched_peer is not None and traits.has_pair_communicators(eager):
+            pair = sorted({members[unbatched_peer], self.session.rank})
+            return Communicator(f"{backend}/{pair}", pair, True, traits.is_watched(), streams.mark)
+        return Communicator(backend, members, not eager, traits.is_watched(), streams.mark)
 
     def _interrupt(self) -> bool:
         if traits_of(self._backends.get("cpu", "")).woken_by_timeout and (inner := self.inner) is not None:

@@ -1,38 +1,30 @@
-"""See every call: a kernel on each c10d op, and a patch on `Work.wait`, which bypasses the dispatcher."""
+"""See every call, through a kernel on each c10d op."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from threading import get_ident
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from rankcheck.backends.torch import internals
+from rankcheck.backends.torch import handles, internals
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.ops import Op
 from rankcheck.errors import DistError
-from rankcheck.model import BLOCKING, Call
 
 _UNKNOWN: Any = object()
-_Origin = tuple[TorchGroup, Call]
 
 checked: dict[int, TorchGroup] = {}  # by the id of the torch group, which the TorchGroup keeps alive
-_keysets: dict[int, tuple[Any, bool, bool]] = {}
-_about_to_wait: dict[int, _Origin] = {}  # by thread: a blocking call's handle is waited on next
-_handles: dict[int, tuple[weakref.ref[Any], _Origin]] = {}  # of async calls, by id
-_newest_handle: dict[int, Any] = {}  # by thread: kept until the caller has it, so that it is the same object
 _estimating: set[int] = set()  # threads whose calls are only simulated
 _installed = False
 
 
-def install(adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], object]) -> None:
+def install(adopt: Callable[[Any], TorchGroup | None]) -> None:
     """Put the hooks in. `adopt` is asked about each call on a group that is not in `checked`."""
     global _installed
     if _installed:
@@ -41,31 +33,19 @@ def install(adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], o
     internals.learn_reducing_functions()
     for operator in internals.operators():
         if "process_group" in operator.arguments:
-            internals.register_kernel(operator.name, _kernel(Op(operator), operator.redispatch, adopt, unwrap))
-    _patch_wait()
-    internals.patch_method(dist.Work, "get_future", _note_future)
+            internals.register_kernel(operator.name, _kernel(Op(operator), operator.redispatch, adopt))
+    handles.install()
     internals.on_time_estimate(lambda _: _estimating.add(get_ident()), lambda _: _estimating.discard(get_ident()))
-    internals.on_batch(_set_batch, lambda group, device: _set_batch(group, None))
+    internals.around_batches(functools.partial(_open_batch, adopt), _close_batch)
+    internals.on_timeout_extended(_extend_timeouts)
 
 
-def read_keyset(keyset: Any) -> tuple[Any, bool, bool]:
-    keys = keyset.raw_repr()
-    return _keysets.get(keys) or _keysets.setdefault(keys, internals.read_keyset(keyset))
-
-
-def forget_handles() -> None:
-    _about_to_wait.clear()
-    _newest_handle.clear()
-
-
-def _kernel(
-    op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], TorchGroup | None], unwrap: Callable[[Any], object]
-) -> Callable[..., Any]:
+def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], TorchGroup | None]) -> Callable[..., Any]:
     unbox, position, is_transfer = dist.ProcessGroup.unbox, op.group, op.is_transfer
 
     def kernel(keyset: Any, *arguments: Any, **keywords: Any) -> Any:
         keys = keyset.raw_repr()
-        onward, real, strided = _keysets.get(keys) or _keysets.setdefault(keys, internals.read_keyset(keyset))
+        onward, real, strided = internals.known_keysets.get(keys) or internals.read_keyset(keyset)
         forward = functools.partial(redispatch, **keywords) if keywords else redispatch
         inner = unbox(arguments[position]) if real else None
         group = checked.get(id(inner)) or (adopt(inner) if real else None)
@@ -79,13 +59,8 @@ def _kernel(
             if request is _UNKNOWN:
                 request = group.learn(key, op, arguments, style)
             if request and request.on_device:
-                if get_ident() in _estimating:
-                    request = None
-                elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                    # Replays bypass the hook, and ranks need not capture in step.
-                    group.session.say_once("graph", "a group whose calls a CUDA graph captures is not checked")
-                    unwrap(inner)
-                    request = None
+                handles.before_launch(group.session)
+                request = None if _is_not_run(group) else request
         except Exception as error:
             group.session.survive(error)
             request = None
@@ -98,72 +73,38 @@ def _kernel(
                 with contextlib.suppress(RuntimeError):
                     internals.close_batch(inner, group.open_batch)
             raise
-        if call is None:
-            return result
-        if request.manner != BLOCKING:
-            if not request.on_device and not internals.is_waited_for_in_cpp(frame):
-                _track(result, (group, call))
-        elif result is None or request.on_device:  # a monitored or device barrier has blocked already
-            group.completed(call)
-        else:
-            _about_to_wait[call.thread] = (group, call)
+        if call:
+            handles.follow(group, call, result, arguments, frame)
         return result
 
     return kernel
 
 
-def _track(result: Any, origin: _Origin) -> None:
-    try:
-        work = dist.Work.unbox(result[-1] if type(result) is tuple else result)
-        if work is not None:
-            key, handles = id(work), _handles
-            _handles[key] = weakref.ref(work, lambda _: handles.pop(key, None)), origin
-            _newest_handle[origin[1].thread] = work
-    except Exception as error:
-        origin[0].session.survive(error)
+def _is_not_run(group: TorchGroup) -> bool:
+    """Say whether a call on a device is only simulated, or recorded in a graph. Ranks need not do either in step."""
+    if group.streams and group.streams.is_capturing():
+        group.session.say_once("graph", "calls that a CUDA graph captures are not checked, and nor are its replays")
+        return True
+    return get_ident() in _estimating
 
 
-def _patch_wait() -> None:
-    plain = dist.Work.wait
-
-    @functools.wraps(plain)
-    @internals.never_compiled
-    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if tracked := _handles.get(id(self)):
-            if _newest_handle.get(tracked[1][1].thread) is self:
-                _newest_handle.pop(tracked[1][1].thread, None)
-            group, call = tracked[1]
-        elif origin := _about_to_wait.pop(get_ident(), None):
-            group, call = origin
-        else:
-            return plain(self, *args, **kwargs)
-        if not (args or kwargs):
-            result = group.wait(call, None, plain, self)
-        else:
-            timeout = (*args, *kwargs.values())[0]
-            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-            limit = seconds if isinstance(seconds, (int, float)) and seconds > 0 else None
-            result = group.wait(call, limit, functools.partial(plain, self, *args, **kwargs))
-        if call.peer is None and call.request.is_transfer:
-            group.received_from(call, _source(self, group))
-        return result
-
-    dist.Work.wait = wait
-
-
-def _note_future(work: Any) -> None:
-    if tracked := _handles.get(id(work)):
-        group, call = tracked[1]
-        group.session.engine.note_future(call)
-
-
-def _source(work: Any, group: TorchGroup) -> int | None:
-    try:
-        return group.group.members[internals.source_rank(work)]
-    except (RuntimeError, IndexError):
-        return None
-
-
-def _set_batch(inner: Any, device: Any) -> None:
-    if group := checked.get(id(inner)):
+def _open_batch(adopt: Callable[[Any], TorchGroup | None], inner: Any, device: Any) -> None:
+    if group := checked.get(id(inner)) or adopt(inner):
         group.open_batch = device
+        group.begin_batch()
+
+
+def _close_batch(inner: Any, end: Callable[[], Any]) -> Any:
+    group = checked.get(id(inner))
+    if group is None:
+        return end()
+    group.open_batch = None
+    work, call = group.end_batch(end)
+    if call and work is not None:
+        handles.track(work, group, call)
+    return work
+
+
+def _extend_timeouts(backend: Any, extension: timedelta) -> None:
+    for group in checked.values():
+        group.timeout_extension = max(group.timeout_extension, extension.total_seconds())

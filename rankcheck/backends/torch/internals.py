@@ -7,13 +7,15 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from rankcheck.model import implementation_of
 
 OLDEST = (2, 10)
 _RELEASE = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
@@ -25,6 +27,7 @@ _NEEDED = (
     "_C.DisableTorchFunction",
     "_C._current_graph_task_id",
     "autograd.Variable._execution_engine.queue_callback",
+    "_C._DispatchOperatorHandle.redispatch_boxed",
     "_C.ScriptObject._get_method",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._dynamo.eval_frame._FrameAction",
@@ -41,11 +44,14 @@ _NEEDED = (
     "distributed.Work._source_rank",
     "distributed.distributed_c10d._new_process_group_helper",
     "distributed.distributed_c10d._resolve_process_group",
-    "distributed.distributed_c10d._world",
+    "distributed.distributed_c10d._world.pg_coalesce_state",
+    "distributed.distributed_c10d._world.pg_group_ranks",
+    "distributed.distributed_c10d._world.pg_backend_config",
     "distributed.distributed_c10d.BackendConfig",
 )
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _libraries: dict[str, Any] = {}  # unreferenced, they would remove their kernels
+known_keysets: dict[int, tuple[Any, bool, bool]] = {}
 _reducing_functions: dict[int, CodeType] = {}  # by id: they pass their argument `op` on as it is
 _reduce_op_codes: dict[int, int] = {}  # by the id of ReduceOp.SUM and the like, which live for ever
 
@@ -77,6 +83,10 @@ def what_is_missing() -> str:
         return f"torch {torch.__version__} is too old: rankcheck needs {OLDEST[0]}.{OLDEST[1]} or newer"
     missing = [name for name in _NEEDED if _look_up(name) is None]
     return f"torch {torch.__version__} lacks torch.{', torch.'.join(missing)}" if missing else ""
+
+
+def _implementations(backends: Mapping[str, str]) -> dict[str, str]:
+    return {device: implementation_of(str(name), _RELEASE) for device, name in backends.items()}
 
 
 def _look_up(path: str) -> Any:
@@ -132,11 +142,24 @@ def register_kernel(name: str, kernel: Callable[..., Any], namespace: str = "c10
     _libraries[namespace].impl(name, never_compiled(kernel), "BackendSelect", with_keyset=True)
 
 
+def around_wait_tensor(make_kernel: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Hook the op with which functional collectives are waited for. `make_kernel` is given its redispatch."""
+    if op := _look_up("ops._c10d_functional.wait_tensor.default"):
+        register_kernel("wait_tensor", make_kernel(op._handle.redispatch_boxed), "_c10d_functional")
+
+
+def storage_id(tensor: Any) -> int:
+    """Return what torch files a functional collective under: the memory of its output."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def read_keyset(keyset: Any) -> tuple[Any, bool, bool]:
     """Return the keys to go on with, whether the tensors are real, and whether they have strides."""
-    keys = torch._C.DispatchKey
-    onward = keyset & torch._C._dispatch_keyset_full_after(keys.BackendSelect)
-    return onward, not keyset.has(keys.Meta), "Sparse" not in repr(keyset)
+    if (raw := keyset.raw_repr()) not in known_keysets:
+        keys = torch._C.DispatchKey
+        onward = keyset & torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+        known_keysets[raw] = onward, not keyset.has(keys.Meta), "Sparse" not in repr(keyset)
+    return known_keysets[raw]
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -176,8 +199,14 @@ def transfer_style(frame: FrameType | None) -> str:
     return "async"
 
 
-def is_waited_for_in_cpp(frame: FrameType | None) -> bool:
-    return frame is None or frame.f_globals.get("__name__") in ("torch._ops", "torch.autograd.graph")
+def is_functional(frame: FrameType | None) -> bool:
+    """Say whether a call comes from an op such as `_c10d_functional::all_reduce`."""
+    return frame is not None and frame.f_globals.get("__name__") == "torch._ops"
+
+
+def is_from_autograd(frame: FrameType | None) -> bool:
+    """Say whether C++ makes a call during backward(), as DDP does. It waits for that call itself."""
+    return frame is None or frame.f_globals.get("__name__") == "torch.autograd.graph"
 
 
 def current_backward() -> int:
@@ -204,9 +233,26 @@ def patch_method(owner: Any, name: str, before: Callable[..., None]) -> None:
     setattr(owner, name, functools.wraps(original)(never_compiled(method)))
 
 
-def on_batch(opened: Callable[..., None], closed: Callable[..., None]) -> None:
+def around_batches(opened: Callable[[Any, Any], None], close: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Call `opened(group, device)` as a batch begins, and let `close(group, end)` end it."""
     patch_method(dist.ProcessGroup, "_start_coalescing", opened)
-    patch_method(dist.ProcessGroup, "_end_coalescing", closed)
+    original = dist.ProcessGroup._end_coalescing
+
+    @functools.wraps(original)
+    @never_compiled
+    def end_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def _end_coalescing(self: Any) -> Any:  # see `patch_method` for why it has this name
+            return original(self, *args, **kwargs)
+
+        return close(self, functools.partial(_end_coalescing, self))
+
+    dist.ProcessGroup._end_coalescing = end_batch
+
+
+def on_timeout_extended(extended: Callable[..., None]) -> None:
+    """Inductor extends the watchdog's timeout while it compiles."""
+    if _look_up("distributed.ProcessGroupNCCL._add_ephemeral_timeout"):
+        patch_method(dist.ProcessGroupNCCL, "_add_ephemeral_timeout", extended)
 
 
 def on_time_estimate(began: Callable[..., None], ended: Callable[..., None]) -> None:
@@ -238,7 +284,7 @@ def around_group_creation(hook: Callable[[GroupSpec, Callable[[], Any]], Any]) -
                 list(given["global_ranks_in_group"]),
                 given["group_rank"],
                 given["group_size"],
-                _c10d().BackendConfig(given["backend"]).get_device_backend_map(),
+                _implementations(_c10d().BackendConfig(given["backend"]).get_device_backend_map()),
                 given["store"],
                 given["timeout"].total_seconds(),
                 given.get("device_id") is not None,
@@ -276,7 +322,7 @@ def around_store_creation(hook: Callable[[dict[str, Any], Callable[[], Any]], An
     """Call `hook(arguments, make)` when `init_process_group` is about to host its store."""
     module = sys.modules.get("torch.distributed.rendezvous")
     original = getattr(module, "_create_c10d_store", None)
-    if module is None or original is None:
+    if module is None or original is None or not hasattr(module, "_torchelastic_use_agent_store"):
         return
 
     @functools.wraps(original)
@@ -317,8 +363,8 @@ def common_name(group: Any) -> str:
 def backend_names(group: Any) -> dict[str, str]:
     config = _c10d()._world.pg_backend_config.get(group)
     if config:
-        return dict(pair.split(":", 1) for pair in config.split(","))
-    return {device.type: group._get_backend(device).name() for device in group._device_types}
+        return _implementations(dict(pair.split(":", 1) for pair in config.split(",")))
+    return _implementations({device.type: group._get_backend(device).name() for device in group._device_types})
 
 
 def timeout_of(group: Any) -> float | None:

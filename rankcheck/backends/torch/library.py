@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
+from rankcheck.backends.torch.streams import ask_device
 from rankcheck.model import traits_of
 from rankcheck.store import Store
 from rankcheck.wrapper import Library
@@ -43,7 +44,7 @@ def _describe(value: Any) -> str | None:
     return None
 
 
-LIBRARY = Library(getattr(dist, "DistError", None), _device, _describe)
+LIBRARY = Library(getattr(dist, "DistError", None), _device, _describe, ask_device)
 
 
 def connect_to_store(host: str, port: int, timeout: timedelta) -> Store:

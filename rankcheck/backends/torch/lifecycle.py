@@ -12,13 +12,13 @@ from typing import Any
 import torch.distributed as dist
 
 from rankcheck._console import say
-from rankcheck.backends.torch import hook, internals, latecomers, launchers, splits, symmetric
+from rankcheck.backends.torch import handles, hook, internals, latecomers, launchers, splits, symmetric
 from rankcheck.backends.torch.backward_waits import TorchStopwatch
 from rankcheck.backends.torch.bypass import BypassNotice
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
 from rankcheck.backends.torch.library import FAKE_REASON, LIBRARY, is_fake, why_unseen
-from rankcheck.backends.torch.values import check_values
+from rankcheck.backends.torch.values.hooks import check_values
 from rankcheck.checks import watch_timing
 from rankcheck.errors import DesyncError, NotCheckedError, also
 from rankcheck.model import DEFAULT_GROUP, traits_of
@@ -112,7 +112,7 @@ def _install_hooks() -> None:
     global _hooked
     if not _hooked:
         _hooked = True
-        hook.install(_adopt, unwrap)
+        hook.install(_adopt)
         splits.install(_adopt)
         symmetric.install(_adopt)
         internals.patch_method(dist.ProcessGroup, "shutdown", _before_shutdown)
@@ -215,7 +215,7 @@ def _release(inner: Any, how: str) -> None:
         if (world := _own_worlds.pop(id(inner), None)) and how == "destroyed":
             world.destroy()
         group.inner = None
-        hook.forget_handles()
+        handles.forget()
 
 
 def _before_shutdown(inner: Any) -> None:
@@ -254,7 +254,7 @@ def _retire(inner: Any, patient: bool) -> DesyncError | None:
         if group.session is world.session:
             group.end("destroyed")
             hook.checked.pop(key).inner = None
-    hook.forget_handles()
+    handles.forget()
     return pending_error
 
 

@@ -69,7 +69,7 @@ def _kernel(name: str, adopt: Callable[[Any], TorchGroup | None]) -> Callable[..
 
     def kernel(keyset: Any, *arguments: Any, **keywords: Any) -> Any:
         operator, thread = look_up(), get_ident()
-        onward, real, _ = hook.read_keyset(keyset)
+        onward, real, _ = internals.read_keyset(keyset)
         forward = functools.partial(operator.redispatch, onward, *arguments, **keywords)
         given = dict(zip(operator.arguments, (*arguments, *operator.defaults[len(arguments) :]))) | keywords
         inner = internals.group_named(given.get("group_name")) if real and thread not in _inside else None

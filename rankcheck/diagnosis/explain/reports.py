@@ -23,6 +23,7 @@ from rankcheck.diagnosis.explain.activities import (
 from rankcheck.diagnosis.explain.advice import absent_from_call, advise
 from rankcheck.diagnosis.explain.alignment import Shift, find_shift
 from rankcheck.diagnosis.explain.blame import blame, waiting_times
+from rankcheck.diagnosis.explain.devices import word_device_finding
 from rankcheck.diagnosis.explain.timeline import build_timeline
 from rankcheck.diagnosis.explain.variables import differing_variables
 from rankcheck.fingerprint import CollectiveFingerPrint, shared
@@ -45,6 +46,7 @@ def explain_finding(evidence: Evidence, finding: Finding) -> Report:
         "waits": waiting_times(evidence),
         "id": f"{stable_hash(evidence.job, finding.kind, finding.key, finding.suspects):016x}",
     }
+    write = word_device_finding if finding.on_devices else _WRITERS[finding.kind]
     if finding.is_fault:
         raised = _exceptions_behind(evidence, finding)
         shift = None if raised else find_shift(evidence, finding.calls)
@@ -54,9 +56,9 @@ def explain_finding(evidence: Evidence, finding: Finding) -> Report:
             "advice": () if raised else advise(evidence, finding, shift),
             "timeline": build_timeline(evidence, finding, shift),
         }
-        parts |= _cleaning_up(evidence, finding, raised) if raised else _WRITERS[finding.kind](evidence, finding)
+        parts |= _cleaning_up(evidence, finding, raised) if raised else write(evidence, finding)
     else:
-        parts |= _WRITERS[finding.kind](evidence, finding)
+        parts |= write(evidence, finding)
     return Report(processes=_processes(evidence, parts["suspects"]), **parts)
 
 

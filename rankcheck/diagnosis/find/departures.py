@@ -23,6 +23,8 @@ from rankcheck.model import (
 _LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
 _CUT_OFF_PATIENCE = 20.0  # the far side may take half of this to let its own call go
 _CALLS_THAT_PROVE_PROGRESS = 200
+_DEVICE_PATIENCE = 0.5  # for a buffered send to end
+_DIED_ON_DEVICE_PATIENCE = 2.0  # a rank may have done its part before it died, and the call may yet end
 _STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the others may yet finish
 
 
@@ -41,6 +43,7 @@ def find_departures(evidence: Evidence) -> Iterator[Finding]:
         if posted.call.is_transfer and (not wait.brief or wait.failed):
             yield from _never_came(evidence, posted.turn, (posted,), _LAST_WORDS_PATIENCE)
     yield from _died_in_a_call(evidence)
+    yield from _needed_by_a_device(evidence)
 
 
 def _needs_every_member(call: CallRecord) -> bool:
@@ -53,13 +56,20 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
     rank, call = needy[0]
     absent = evidence.absent(needy[0])
     endings = {peer: ending for peer in absent if (ending := evidence.ending(peer, call.group))}
-    if not endings or (call.is_transfer and len(endings) < len(absent)):  # any source needs only one
+    if not endings or (
+        call.is_transfer and call.peer is None and len(endings) < len(absent)
+    ):  # any source needs only one
         return
     if any(ending.how == "unwrapped" for ending in endings.values()):
         yield Finding(CommandKind.UNWRAP, call.group, needy)
         return
     failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
-    if not failed and may_return_early(call) and all(ending is VANISHED for ending in endings.values()):
+    if (
+        not failed
+        and may_return_early(call)
+        and not _is_confirmed_running(call)
+        and all(ending is VANISHED for ending in endings.values())
+    ):
         yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
         return
     if not failed and _backend_may_refute(evidence, needy[0], endings):
@@ -144,3 +154,38 @@ def _died_in(evidence: Evidence, rank: int, call: CallRecord, failed: bool) -> b
     history = evidence.states[rank].history
     own = next((c for c in history if (c.channel, c.sequence) == (call.channel, call.sequence)), None)
     return own is not None and not own.completed and (failed or bool(ending.exception))
+
+
+def _needed_by_a_device(evidence: Evidence) -> Iterator[Finding]:
+    """Yield for launches that cannot end, though no host is seen to wait for them."""
+    stuck: dict[tuple[int, int], list[Posted]] = {}
+    for posted in evidence.queued_on_devices():
+        launch = posted.call.launch
+        # A send may be buffered, and be unfinished only because of what is before it or beside it in its batch.
+        if launch and (
+            posted.call.op != "send" or (_is_confirmed_running(posted.call) and _is_last_hope(evidence, posted))
+        ):
+            stuck.setdefault(posted.turn, []).append(posted)
+    for key, needy in stuck.items():
+        first = needy[0]
+        if first.call.is_transfer and evidence.absent(first):
+            yield from _never_came(evidence, key, tuple(needy), _DEVICE_PATIENCE)
+        elif not evidence.absent(first) and all(_is_confirmed_running(p.call) for p in needy):
+            endings = {rank: evidence.ending(rank, first.call.group) for rank in evidence.other_side(first)}
+            if dead := tuple(rank for rank, end in endings.items() if end and (end.exception or end is KILLED)):
+                yield _blame(evidence, key, tuple(needy), dead, _DIED_ON_DEVICE_PATIENCE)
+
+
+def _is_last_hope(evidence: Evidence, posted: Posted) -> bool:
+    """Say whether all the calls of a batch that lack a counterpart lack it from a rank that has left."""
+    rank, call = posted
+    batch = (
+        Posted(rank, c)
+        for c in evidence.states[rank].queue
+        if c.launch and call.launch and c.launch.serial == call.launch.serial
+    )
+    return all(evidence.ending(peer, call.group) for each in batch for peer in evidence.absent(each))
+
+
+def _is_confirmed_running(call: CallRecord) -> bool:
+    return bool(call.launch and call.launch.reached and call.launch.ended is False and not call.launch.after)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.find.departures import find_departures
+from rankcheck.diagnosis.find.devices import find_device_deadlock
 from rankcheck.diagnosis.find.hangs import find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders
 from rankcheck.diagnosis.find.mismatches import find_mismatches
 from rankcheck.model import CommandKind, Finding
@@ -19,8 +20,8 @@ def examine(evidence: Evidence) -> list[Finding]:
     departures = list(find_departures(evidence))
     if any(not finding.patience and finding.kind is not CommandKind.RELEASE for finding in departures):
         return departures
-    deadlocks = list(find_deadlock(evidence))
-    if any(finding.is_fault and finding.patience < _SOON for finding in deadlocks):
+    deadlocks = [*find_device_deadlock(evidence), *find_deadlock(evidence)]
+    if any(finding.is_fault and finding.patience <= _SOON for finding in deadlocks):
         return departures + deadlocks
     finders = (find_long_waits, find_needless_holds, find_opposite_orders)
     return departures + deadlocks + [finding for find in finders for finding in find(evidence)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.find.departures import partners
+from rankcheck.diagnosis.find.devices import is_reached_everywhere, slow_devices
 from rankcheck.diagnosis.find.waitgraph import Edge, WaitGraph
 from rankcheck.fingerprint import Difference, Value
 from rankcheck.model import (
@@ -22,6 +23,8 @@ from rankcheck.model import (
     Posted,
     Wait,
     WarningKind,
+    head_start,
+    is_left_to_watchdog,
     may_return_early,
 )
 
@@ -33,7 +36,6 @@ _EARLY_RETURN_HOLD_SECONDS = 5.0
 _STALL_PATIENCE = 3.0  # the last rank may only just have come
 _SILENCE_PATIENCE = 8.0
 _UNHEARD_PATIENCE = 5.0
-_DEVICE_HEAD_START = 0.98  # of the timeout, since NCCL's watchdog aborts the process at that very moment
 
 
 def find_deadlock(evidence: Evidence) -> Iterator[Finding]:
@@ -84,10 +86,10 @@ def _devices_differ(calls: tuple[Posted, ...]) -> Difference | None:
 def _by_call(evidence: Evidence) -> dict[object, list[tuple[Posted, Wait]]]:
     """Group the waits by the call that they are for. An unmatched call on a device counts as one."""
     waits = [(Posted(rank, calls[0]), wait) for rank, wait, calls in evidence.waits]
-    waiting = {posted.rank for posted, _ in waits}
+    waiting = {(posted.rank, posted.call.channel) for posted, _ in waits}
     for posted in evidence.queued_on_devices():
-        if posted.rank not in waiting:
-            waiting.add(posted.rank)
+        if (posted.rank, posted.call.channel) not in waiting:
+            waiting.add((posted.rank, posted.call.channel))
             waits.append((posted, Wait((posted.call.serial,), posted.call.age)))
     grouped: dict[object, list[tuple[Posted, Wait]]] = {}
     for posted, wait in sorted(waits, key=lambda pair: -pair[1].age):
@@ -102,7 +104,8 @@ def _is_overdue(call: CallRecord, wait: Wait) -> bool:
         return call.age >= call.timeout
     if call.manner == ASYNC and not call.on_device and not call.is_transfer:
         return False  # only the backend knows when its turn came, and will say when its time is up
-    return wait.age >= call.timeout * (_DEVICE_HEAD_START if call.on_device else 1)
+    age = call.age if call.on_device else wait.age
+    return age >= call.timeout - head_start(call.timeout) * is_left_to_watchdog(call)
 
 
 def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
@@ -122,12 +125,22 @@ def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
         calls = tuple(posted for posted, _ in waiting)
         late = evidence.absent(first) or tuple(filter(evidence.is_silent, partners(evidence, first)))
         origins = graph.origins(late)
-        if late and overdue:
+        slow = () if late or not first.call.launch else slow_devices(evidence, first)
+        waiters = tuple(posted for posted in calls if posted.rank not in slow)
+        if overdue and not all(is_left_to_watchdog(call) for _, call in calls):
+            key = (key, "ours to end")
+        if slow and waiters and overdue:
+            yield Finding(FaultKind.TIMEOUT, key, waiters, slow, on_devices=True)
+        elif slow and waiters:
+            warning = warning or Finding(WarningKind.SLOW_DEVICE, key, waiters, slow, on_devices=True)
+        elif late and overdue:
             yield Finding(FaultKind.TIMEOUT, key, calls, origins or late, cycle=() if origins else ranks_in_cycle)
         elif late and origins:
             everyone = (posted for others in grouped.values() for posted, _ in others if others is not waiting)
             warning = warning or Finding(WarningKind.SLOW, key, (*calls, *everyone), origins)
-        elif not late and first.call.forwarded and not longest.failed:
+        elif not late and first.call.forwarded and not longest.failed and is_reached_everywhere(evidence, first):
+            if overdue and first.call.launch and not evidence.offline and not first.call.launch.has_watchdog:
+                yield Finding(FaultKind.TIMEOUT, key, calls, on_devices=True)
             warning = warning or Finding(WarningKind.STALLED, key, calls, patience=_STALL_PATIENCE)
     if cycle and min(edge.wait.age for edge in cycle) >= min(_DOUBTFUL_CYCLE_SECONDS, evidence.settings.warn_after):
         key = tuple((edge.posted.rank, edge.posted.call.serial) for edge in cycle)

@@ -33,7 +33,11 @@ class WaitGraph:
         self._certain = certain
         self._needs: dict[Hashable, Need] = {}
         self.edges: dict[int, list[Edge]] = {}
-        free = {rank for rank, state in evidence.states.items() if state.ending or (certain and state.free_threads)}
+        free = {
+            rank
+            for rank, state in evidence.states.items()
+            if state.ending or (certain and (state.free_threads or state.device_waits))
+        }
         for rank, wait, calls in evidence.waits:
             for call in calls:
                 let_go_soon = not call.forwarded and call.manner != BLOCKING
@@ -91,6 +95,8 @@ class WaitGraph:
         key: Hashable = posted.turn
         if any_source:
             ranks = tuple(peer for peer in ranks if not self._evidence.ending(peer, call.group))
+        elif self._evidence.unconnected(posted):
+            key = (call.launch and call.launch.communicator, 0)
         elif call.forwarded and call.op in ("gather", "scatter"):
             members, position = self._evidence.members(posted), call.fingerprint.root or 0
             if position < len(members) and (root := members[position]) != rank:  # it deals with the root alone

@@ -1,0 +1,116 @@
+"""Tell from the instruction at which a thread stands whether it is waiting for a device.
+
+No hook sees such a wait: it happens in C++, inside any op that needs a tensor's values.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from rankcheck.capture.frames import module_of, walk
+from rankcheck.model import Standing
+
+# Calls that wait for the current stream.
+_SYNCHRONIZING = frozenset({
+    "item", "tolist", "cpu", "numpy", "to", "cuda", "copy_", "tensor", "as_tensor", "nonzero", "unique",
+    "masked_select", "equal", "allclose", "synchronize", "empty_cache", "float", "int", "bool", "print", "format",
+    "str", "repr",
+})  # fmt: skip
+# What Python calls on a tensor for an expression that is no call, as in `if loss > 9` or f"{loss}".
+_IMPLIED = {"JUMP_IF": "__bool__", "JUMP_FORWARD_IF": "__bool__", "TO_BOOL": "__bool__", "FORMAT": "__format__"}
+_WHOLE_DEVICE = ("torch.cuda", "torch.accelerator", "torch.cuda.memory")
+# Calls that wait for something else, however long they take.
+_ON_THE_HOST = frozenset({
+    "sleep", "wait", "acquire", "get", "put", "join", "select", "poll", "read", "write", "recv", "send", "sendall",
+    "accept", "flush", "fsync", "run", "system", "waitpid", "write_record",
+})  # fmt: skip
+
+
+class Synchronizing(NamedTuple):
+    """A thread that waits for a device."""
+
+    thread: int
+    place: int
+    whole_device: bool  # and not just for one stream
+
+
+def synchronizing_threads(threads: Iterable[int]) -> list[Synchronizing]:
+    return _synchronizing_threads(sys._current_frames(), threads)
+
+
+def standing_of(thread: int) -> Standing:
+    return _standing(sys._current_frames().get(thread))
+
+
+def _synchronizing_threads(tops: dict[int, FrameType], threads: Iterable[int]) -> list[Synchronizing]:
+    found = ((thread, _synchronizing_frame(tops.get(thread))) for thread in threads)
+    return [Synchronizing(thread, _place(frame), module_of(frame) in _WHOLE_DEVICE) for thread, frame in found if frame]
+
+
+def _standing(top: FrameType | None) -> Standing:
+    if frame := _synchronizing_frame(top):
+        return Standing(_place(frame), True)
+    return Standing(_place(top), False if top is None or _ON_THE_HOST & _callees(top) else None)
+
+
+def _place(start: FrameType | None) -> int:
+    return hash(tuple((id(frame), frame.f_lasti) for frame in walk(start)))
+
+
+def _synchronizing_frame(top: FrameType | None) -> FrameType | None:
+    inner: FrameType | None = None
+    for frame in walk(top):
+        if frame.f_code.co_name in ("synchronize", "empty_cache") and module_of(frame).startswith("torch."):
+            return frame
+        # A function of the user's own may have such a name, or run inside print() or bool().
+        callees = _callees(frame)
+        is_users_own = inner and inner.f_code.co_name.startswith(("__", "write", *callees))
+        is_torchs = inner and module_of(inner).startswith("torch.") and inner.f_code.co_name.startswith("__")
+        if callees & {*_SYNCHRONIZING, *_IMPLIED.values()} and (is_torchs or not is_users_own):
+            return frame
+        inner = frame
+    return None
+
+
+def _callees(frame: FrameType) -> frozenset[str]:
+    return _names_called(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+@lru_cache(maxsize=256)
+def _names_called(code: CodeType, offset: int, line: int) -> frozenset[str]:
+    """Name what an instruction calls. Before Python 3.11 only its line is known, which may hold several calls."""
+    instruction = [each for each in dis.get_instructions(code) if each.offset <= offset][-1:]
+    if not instruction or "CALL" not in instruction[0].opname:
+        return frozenset(name for each in instruction for part, name in _IMPLIED.items() if part in each.opname)
+    span = getattr(instruction[0], "positions", None)
+    return frozenset(
+        name
+        for name, first, last, column in _calls_in(code.co_filename)
+        if ((last, column) == (span.end_lineno, span.end_col_offset) if span else first <= line <= last)
+    )
+
+
+@lru_cache(maxsize=32)
+def _calls_in(file: str) -> list[tuple[str, int, int, int | None]]:
+    """Return each call in a source file: what it calls, its first and last line, and the column at which it ends."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [
+        (
+            getattr(node.func, "attr", getattr(node.func, "id", "?")),
+            node.lineno,
+            node.end_lineno or 0,
+            node.end_col_offset,
+        )
+        for node in nodes
+        if isinstance(node, ast.Call)
+    ]

@@ -1,0 +1,74 @@
+"""Word the findings that come from devices, where a host is not in the call that holds it up."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from rankcheck._ranks import name_ranks
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.explain.activities import describe_calls, describe_latecomers, word_call
+from rankcheck.model import FaultKind, Finding
+from rankcheck.report import Activity
+
+_Parts = dict[str, Any]
+
+
+def word_device_finding(evidence: Evidence, finding: Finding) -> _Parts:
+    return _deadlock(evidence, finding) if finding.kind is FaultKind.DEADLOCK else _slow(evidence, finding)
+
+
+def _deadlock(evidence: Evidence, finding: Finding) -> _Parts:
+    cycle = finding.cycle
+    activities: list[Activity] = []
+    for posted, following in zip(finding.calls, (*cycle[1:], cycle[0])):
+        (stuck,) = describe_calls(evidence, [posted], True)
+        where = ", on the device" if posted.call.launch and posted.call.launch.enqueued else ""
+        activities.append(replace(stuck, action=stuck.action + where, waits_for=(following,)))
+        behind = [later for later in finding.calls[len(cycle) :] if later.rank == posted.rank]
+        activities += describe_calls(evidence, behind, False, "queued behind it: ")
+        if evidence.states[posted.rank].device_waits:
+            activities += describe_latecomers(evidence, [posted.rank], "the host waits for the device")
+    each_other = "waits for itself" if len(cycle) == 1 else "wait for each other"
+    parts: _Parts = {
+        "headline": f"deadlock: {name_ranks(cycle)} {each_other} on the device",
+        "activities": tuple(activities),
+    }
+    return parts | ({"advice": (advice,)} if (advice := _advice(finding)) else {})
+
+
+def _advice(finding: Finding) -> str:
+    """Return advice for the causes that only a device has."""
+    heads = [call for _, call in finding.calls[: len(finding.cycle)]]
+    if {call.op for call in heads} == {"send", "recv"} and len(heads) == 2 and heads[0].group == heads[1].group:
+        if heads[0].channel != heads[1].channel:
+            return (
+                "A transfer in a batch and one outside it run on different communicators, and never meet. Use "
+                "batch_isend_irecv on both ranks, or on neither."
+            )
+    elif len({call.group for call in heads}) == 1 and len({call.is_transfer for call in heads}) == 2:
+        return (
+            "A group's sends, receives and collectives run one after another on the device. Issue them in one order "
+            "on every rank, or give the transfers a group of their own."
+        )
+    return ""
+
+
+def _slow(evidence: Evidence, finding: Finding) -> _Parts:
+    first = finding.calls[0]
+    opening = "timeout" if finding.is_fault else "warning"
+    waiters = name_ranks(rank for rank, _ in finding.calls)
+    waited = f"{waiters} waited for {first.call.age:.0f} s in {word_call(evidence, first)}"
+    activities = describe_calls(evidence, finding.calls, True)
+    if not finding.suspects:
+        note = "Every rank has made the call, and every device has come to it. Look at the network or the devices."
+        return {"headline": f"{opening}: {waited}", "activities": tuple(activities), "notes": (note,)}
+    late = Activity(finding.suspects, "made the call, but the device is still at work that was queued before it")
+    return {
+        "headline": f"{opening}: {waited}, held up by the device of {name_ranks(finding.suspects)}",
+        "activities": (late, *describe_latecomers(evidence, finding.suspects, "the host is here"), *activities),
+        "notes": (
+            "The hosts agree. Either that device has more to compute than the others, or it is slow or has stalled: "
+            "look at its clocks and errors.",
+        ),
+    }

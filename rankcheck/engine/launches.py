@@ -1,0 +1,178 @@
+"""Follow this rank's calls on devices until they are known to have ended."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
+
+from rankcheck.engine.calls import CallLog
+from rankcheck.engine.context import Context
+from rankcheck.engine.effects import AskDevice
+from rankcheck.model import (
+    COMPLETE,
+    DEFAULT_STREAM,
+    OPEN,
+    Call,
+    Channel,
+    Communicator,
+    Group,
+    Launch,
+    LaunchRecord,
+    Mark,
+    Progress,
+    stable_hash,
+)
+
+_MAX_PENDING = 1024  # CUDA lets a host queue about this many kernels, so older launches have ended
+_QUIET_SECONDS = 0.4  # a host that still launches is not stuck, so until it stops the device is left alone
+_LATE_SECONDS = 0.1  # a shorter hold is within the watchdog's own tolerance
+_MAX_SHOWN = 4  # of each communicator's oldest launches: when nothing moves, only the front of a queue matters
+
+
+class Launches:
+    """The launches that may not have ended, and the order that streams and communicators put them in."""
+
+    def __init__(self, context: Context, log: CallLog) -> None:
+        self.draining_thread = 0  # it waits for them, as it leaves
+        self._drains_all = False
+        self._context = context
+        self._log = log
+        self._pending: dict[int, Launch] = {}  # by serial, oldest first
+        self._last: dict[int, int] = {}  # by communicator
+        self._awaited: dict[int, dict[int, int]] = {}  # by stream and communicator: the last that it waits for
+        self._joined_later: list[Launch] = []
+        self._asked_up_to = 0  # the newest launch that the device has been asked about
+        self._is_asking = False
+
+    def begin(self, call: Call, communicator: Communicator, start: Mark, batch: Launch | None) -> Launch:
+        """Note that the backend is about to get a call."""
+        if batch:
+            batch.calls.append(call)
+            call.launch = batch
+            return batch
+        counters = call.group.communicators
+        if (counter := counters.get(communicator.name)) is None:
+            counter = counters[communicator.name] = Channel(stable_hash(call.group.id, "on", communicator.name))
+        counter.count += 1
+        after = tuple(self._awaited.get(start.stream, {}).values())
+        call.launch = launch = Launch(call, communicator, counter.id, start, after, self._last.get(counter.id, 0))
+        launch.is_late = self._context.now - call.time > _LATE_SECONDS
+        self._last[counter.id] = call.serial
+        self._pending[call.serial] = launch
+        if len(self._pending) > _MAX_PENDING:
+            self.drop(next(iter(self._pending.values())))
+        return launch
+
+    def join(self, launch: Launch, stream: int, marks: tuple[Mark, Mark] | None = None) -> None:
+        """Note that a stream waits for a launch from here on."""
+        launch.awaited, launch.joined = True, marks
+        awaited = self._awaited.setdefault(stream, {})
+        awaited[launch.communicator_id] = max(launch.serial, awaited.get(launch.communicator_id, 0))
+
+    def join_later(self, launch: Launch) -> None:
+        """Note a launch that its stream will wait for, unseen, when the present backward pass ends."""
+        self._joined_later.append(launch)
+
+    def backward_ended(self) -> None:
+        while self._joined_later:
+            launch = self._joined_later.pop()
+            self.join(launch, launch.start.stream)
+
+    def drop(self, launch: Launch) -> None:
+        self._pending.pop(launch.serial, None)
+        launch.calls = []
+
+    def forget(self, group: Group) -> None:
+        for launch in [launch for launch in self._pending.values() if launch.calls[0].group is group]:
+            self.drop(launch)
+        for counter in group.communicators.values():
+            for table in (self._last, *self._awaited.values()):
+                table.pop(counter.id, None)
+
+    def drain(self, thread: int, everything: bool) -> None:
+        self.draining_thread, self._drains_all, self._asked_up_to = thread, everything, 0
+
+    def calls(self) -> Iterator[Call]:
+        return (call for launch in self._pending.values() for call in launch.calls)
+
+    def unfinished(self) -> Launch | None:
+        """Return the oldest launch that was still to end when the device was last asked."""
+        asked = takewhile(lambda launch: launch.serial <= self._asked_up_to, self._pending.values())
+        return next((launch for launch in asked if self._matters(launch) and _is_unfinished(launch)), None)
+
+    def is_busy(self) -> bool:
+        return self._newest() > self._asked_up_to or self.unfinished() is not None
+
+    def tick(self) -> None:
+        if self._pending and not self._is_asking:
+            newest = self._pending[self._newest()]
+            is_quiet = newest.serial > self._asked_up_to and self._context.now - newest.time > _QUIET_SECONDS
+            if is_quiet or self.draining_thread:
+                self.refresh(lambda: None)
+
+    def refresh(self, then: Callable[[], None]) -> None:
+        """Have the device asked, if there is anything to ask about, and call `then`."""
+        launches = list(self._pending.values())
+
+        def answered(answers: list[Progress]) -> None:
+            self._is_asking, self._asked_up_to = False, max(launches[-1].serial, self._asked_up_to)
+            self._note(launches, answers)
+            then()
+
+        if launches:
+            self._is_asking = True
+            self._context.effects.append(AskDevice(launches, answered))
+        else:
+            then()
+
+    def shown(self) -> list[tuple[Launch, LaunchRecord]]:
+        """Return the launches worth telling of. One that is left out is replaced by an earlier one that is not."""
+        needed = {launch.serial for launch in self.awaited_by(DEFAULT_STREAM)}
+        for launch in reversed(self._pending.values()):
+            if launch.serial in needed or launch.awaited or self._drains_all:
+                needed.update((launch.serial, launch.previous, *launch.after))
+        shown, seen, counts = [], set[Hashable](), Counter[int]()
+        stand_ins: dict[int, int] = {}
+        for launch in self._pending.values():
+            number = launch.communicator_id
+            kinds = {(number, _is_unfinished(launch)), *(call.channel.id for call in launch.calls)}
+            counts[number] += 1
+            if counts[number] <= _MAX_SHOWN or not kinds <= seen or self._last[number] == launch.serial:
+                after = {stand_ins[serial] for serial in (launch.previous, *launch.after) if serial in stand_ins}
+                shown.append((launch, launch.record(sorted(after), launch.serial in needed)))
+                seen |= kinds
+                stand_ins[launch.serial] = launch.serial
+            else:
+                stand_ins[launch.serial] = stand_ins.get(launch.previous, 0)
+        return shown
+
+    def awaited_by(self, stream: int) -> list[Launch]:
+        """Return, oldest first, what a host that synchronizes with this stream outside backward() waits for."""
+        later = (launch.serial for launch in self._joined_later if launch.start.stream == stream)
+        serials = {*self._awaited.get(stream, {}).values(), *later}
+        return [self._pending[serial] for serial in sorted(serials) if serial in self._pending]
+
+    def _newest(self) -> int:
+        return next(reversed(self._pending), 0)
+
+    def _matters(self, launch: Launch) -> bool:
+        """A receive that nothing waits for may rightly stay posted."""
+        return launch.awaited or self._drains_all or not launch.calls[0].request.is_transfer
+
+    def _note(self, launches: list[Launch], answers: list[Progress]) -> None:
+        ended: set[int] = set()
+        for launch, progress in zip(reversed(launches), reversed(answers)):
+            launch.progress = progress
+            if progress.reached:
+                ended.update(launch.after)
+            if progress.ended or launch.serial in ended:
+                ended.add(launch.previous)
+                for call in launch.calls:
+                    self._log.move(call, COMPLETE)
+                self.drop(launch)
+
+
+def _is_unfinished(launch: Launch) -> bool:
+    """Where the device cannot tell, a call that has met no counterpart has hardly ended."""
+    return launch.progress.ended is False or any(c.status is OPEN and c.request.op != "send" for c in launch.calls)

@@ -1,0 +1,100 @@
+"""Calls on a device, which are only queued when they return, and the means to ask how far they have come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from rankcheck._ranks import to_spans
+from rankcheck.model.records import LaunchRecord
+
+if TYPE_CHECKING:
+    from rankcheck.model.calls import Call
+
+DEFAULT_STREAM = 0
+
+
+class Mark(NamedTuple):
+    """A point on a stream."""
+
+    stream: int
+    has_passed: Callable[[], bool]  # never blocks
+
+
+class Communicator(NamedTuple):
+    """What a call on a device runs on. Its launches run one after another."""
+
+    name: str  # within the group
+    members: Sequence[int]
+    connects_lazily: bool  # its first launch blocks the host until every member has made one
+    has_watchdog: bool
+    mark: Callable[[], Mark]  # marks the end of the calling thread's current stream
+
+
+class Progress(NamedTuple):
+    """What a device says of one launch. None is for what it cannot tell."""
+
+    reached: bool | None = None  # the stream has come to it
+    ended: bool | None = None
+
+
+class Launch:
+    """One call or one batch, from the moment that the backend is given it until it is known to have ended."""
+
+    progress = Progress()
+    enqueued = False  # the backend has returned
+    awaited = False  # a stream waits for it
+    is_late = False  # it was held, so the watchdog's clock started late
+    has_ended: Callable[[], bool | None] | None = None  # asks its handle, if the program still has that
+    joined: tuple[Mark, Mark] | None = None  # just before and just after a stream's wait for it
+
+    def __init__(
+        self, call: Call, communicator: Communicator, number: int, start: Mark, after: tuple[int, ...], previous: int
+    ) -> None:
+        """`after` are the launches that its stream waits for, and `previous` is the last on its communicator."""
+        self.serial = call.serial
+        self.time = call.time
+        self.calls = [call]
+        self.communicator = communicator
+        self.communicator_id = number
+        self.start = start
+        self.after = after
+        self.previous = previous
+
+    def ask(self) -> Progress:
+        """Ask the device. The order of the questions matters, since it moves on between them."""
+        reached = self.start.has_passed()
+        if not (reached and self.enqueued):
+            return Progress(reached, False)
+        ended = self.has_ended() if self.has_ended else None
+        if ended is None and (joined := self.joined):
+            is_waiting = joined[0].has_passed()
+            ended = joined[1].has_passed() or (False if is_waiting else None)
+        return Progress(True, ended)
+
+    def record(self, after: Iterable[int] = (), is_needed: bool = False) -> LaunchRecord:
+        communicator = self.communicator
+        connecting = communicator.connects_lazily and not self.previous and not self.enqueued
+        return LaunchRecord(
+            self.serial,
+            self.communicator_id,
+            tuple(after),
+            *self.progress,
+            enqueued=self.enqueued,
+            is_needed=is_needed or self.awaited,
+            connects=to_spans(communicator.members) if connecting else (),
+            has_watchdog=communicator.has_watchdog and self.enqueued,
+            is_late=self.is_late,
+        )
+
+
+class Standing(NamedTuple):
+    """Where a host's thread is."""
+
+    place: int  # changes when it moves
+    waits_for_device: bool | None  # None if the instruction that it stands at does not show
+
+
+def head_start(timeout: float) -> float:
+    """Return how long before its timeout a call on a device is reported: the watchdog aborts at that very moment."""
+    return min(max(0.02 * timeout, 0.5), timeout / 4)

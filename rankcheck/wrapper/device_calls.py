@@ -1,0 +1,69 @@
+"""Tell the engine what a group's calls do to a device's streams."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rankcheck.model import ASYNC, Call, Communicator, Launch, Mark
+
+if TYPE_CHECKING:
+    from rankcheck.wrapper.session import Session
+
+
+class DeviceCalls:
+    """Marks the stream around each launch and each wait. Nothing here asks the device anything, or blocks."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._engine = session.engine
+        self._is_batching = False
+        self._batch: Launch | None = None
+
+    def launching(self, call: Call, communicator: Communicator) -> None:
+        """The backend is about to get a call."""
+        try:
+            start = self._batch.start if self._batch else communicator.mark()
+            with self._session.lock:
+                launch = self._engine.begin_launch(call, communicator, start, self._batch)
+            if self._is_batching:
+                self._batch = launch
+        except Exception as error:
+            self._session.survive(error)
+
+    def launched(self, launch: Launch, is_synchronous: bool) -> None:
+        """The backend has returned. In a batch that means nothing yet."""
+        if launch is not self._batch:
+            self._engine.enqueued(launch)
+            if is_synchronous:
+                self.joined(launch, launch.start)
+
+    def failed(self, launch: Launch) -> None:
+        with self._session.locked() as engine:
+            engine.drop_launch(launch)
+        self._batch = None
+
+    def before_wait(self, call: Call, launch: Launch) -> Mark:
+        """Mark the point from which the stream waits for a launch."""
+        if call.request.manner is ASYNC:
+            try:
+                return launch.communicator.mark()
+            except Exception as error:
+                self._session.survive(error)
+        return launch.start
+
+    def joined(self, launch: Launch, before: Mark) -> None:
+        """The current stream now waits for a launch."""
+        try:
+            after = launch.communicator.mark()
+            with self._session.lock:
+                self._engine.join_launch(launch, before, after)
+        except Exception as error:
+            self._session.survive(error)
+
+    def begin_batch(self) -> None:
+        self._is_batching, self._batch = True, None
+
+    def end_batch(self) -> Launch | None:
+        """Return the batch's launch, if it has had a call."""
+        launch, self._is_batching, self._batch = self._batch, False, None
+        return launch if launch and launch.calls else None
