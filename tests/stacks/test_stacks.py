@@ -60,20 +60,28 @@ TWINS = [
     Twin("checkpoint", "save", "mismatch", ("distributed checkpoint",)),
     Twin("checkpoint", "async_save", "deadlock", ("distributed checkpoint",)),
     Twin("zero", "consolidate", "mismatch", ("ZeRO collects",)),
+    Twin("lightning", "reset", "divergence", ("load_state_dict", "net.0.weight")),
+    Twin("torchmetrics", "plateau", "divergence", ("settings differ: lr",)),
+    Twin("accelerate", "unwrapped", "divergence", ("forward went round it",)),
+    Twin("trainer", "shrink", "divergence", ("transformer.ln_f.weight", "rank 0 wrote the parameters in place")),
+    Twin("hsdp", "decay", "divergence", ("Replicate", "settings differ: lr")),
+    Twin("tensor_parallel", "labels", "divergence", ("Replicate", "2.bias", "gradients already differed")),
+    Twin("zero", "restore", "divergence", ("load_state_dict", "2.bias")),
+    Twin("compile", "clip", "divergence", ("gradients already differed",)),
     Twin("compile", "last_batch", "mismatch", ("on shape", "torch.compile")),
 ]
 
 
 @pytest.fixture
 def train(preloaded, start, tmp_path_factory):
-    def train(stack, mode, mistake=""):
+    def train(stack, mode, mistake="", tuned=""):
         needs, ranks, limit = STACKS[stack]
         if not find_spec(needs):
             pytest.skip(f"{needs} is not installed: pip install -e '.[stacks]'")
         cache = tmp_path_factory.getbasetemp() / "inductor"
         env = {"RANKCHECK": mode, "MISTAKE": mistake, "LOCAL_WORLD_SIZE": ranks, "TORCHINDUCTOR_CACHE_DIR": cache}
-        env |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": 1}
-        return start(PROGRAMS / f"train_{stack}.py", ranks, env=env).wait(limit)
+        env |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": 1, "RANKCHECK_VALUES": "error", "TUNED": tuned}
+        return start(PROGRAMS / f"train_{stack}.py", ranks, env=env).wait(limit + 300 * bool(tuned))
 
     return train
 
@@ -97,6 +105,11 @@ def test_checked_results_are_bit_identical(train, stack):
     assert set(job.codes) == {0} and "rankcheck: " not in job.output, job.output
     unchecked = take_results(job)
     assert all(unchecked) and checked == [unchecked, unchecked]
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_silent_with_compile_bfloat16_and_a_fused_optimizer(train, stack):
+    train(stack, "strict", tuned="1").assert_clean()
 
 
 @pytest.mark.parametrize("twin", TWINS, ids=lambda twin: f"{twin.stack}-{twin.mistake}")

@@ -32,6 +32,18 @@ def test_forward_goes_round_ddp(job, mode):
     assert report["parameters"] == ALL and report["steps"] == [4, 5]
 
 
+def test_forward_goes_round_ddp_only_once(job):
+    def program(rank):
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for step, batch in enumerate(batches(rank)):
+            loss = model.module(batch) if step == 4 else model(batch)  # <-
+            loss.backward()
+            descend(optimizer)
+
+    assert drifts(job(program), "no gradient in step 5", "perhaps here")["blame"] == "program"
+
+
 def test_a_cast_drops_the_hooks(job):
     def program(rank):
         model = DDP(Net()).double()

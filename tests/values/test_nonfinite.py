@@ -35,6 +35,20 @@ def test_in_the_last_step_of_a_hand_written_reduction_beside_an_infinity_on_purp
     job(program).assert_fault("divergence", ["nonfinite"], [1], ["in step 8"])
 
 
+def test_under_fsdp_with_accumulation(job):
+    def program(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(Net(), mesh=dist.init_device_mesh("cpu", (2,)))
+        optimizer = sgd(model)
+        for step, batch in enumerate(batches(rank)):
+            model(batch * (torch.nan if (rank, step) == (1, 4) else 1)).backward()  # <-
+            if step % 2:
+                descend(optimizer)
+
+    job(program).assert_fault("divergence", ["nonfinite"], [1], ["in step 3", "reduce_scatter"])
+
+
 def test_nobody_is_blamed_when_all_ranks_overflow_at_once(job):
     def program(rank):
         model = DDP(Net())

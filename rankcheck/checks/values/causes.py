@@ -12,7 +12,7 @@ from rankcheck.checks.values.replicas import Drift
 from rankcheck.checks.values.snapshots import Basis, Event, EventKind, Snapshot, Story, from_column
 from rankcheck.fingerprint import Difference, Value
 from rankcheck.model import Frame
-from rankcheck.report import Activity
+from rankcheck.report import PROGRAM, UNKNOWN, Activity
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Explanation:
     activities: tuple[Activity, ...] = ()
     differences: tuple[Difference, ...] = ()
     suspects: tuple[int, ...] = ()  # where the cause itself points at ranks
+    blame: str = PROGRAM  # unless a faulty device could leave the same evidence
 
 
 class Evidence:
@@ -117,10 +118,11 @@ def _without_reduction(evidence: Evidence, kind: str) -> dict[int, Event]:
 def _bypassed(evidence: Evidence) -> Explanation | None:
     if not (events := _without_reduction(evidence, EventKind.BYPASSED)):
         return None
+    perhaps = ", perhaps here" * any(event.is_guess for event in events.values())
     return Explanation(
         f"DDP reduced no gradient in step {min(e.first for e in events.values())}, because forward went round it",
         "Call the DDP wrapper in training, as in model(x), and not model.module or the module that it wraps.",
-        _where("forward, not through DDP", events),
+        _where(f"forward, not through DDP{perhaps}", events),
     )
 
 
@@ -181,6 +183,7 @@ def _state_differs(evidence: Evidence) -> Explanation | None:
         "Load or reset the optimizer's state on every rank alike.",
         _where("the optimizer's load_state_dict", loads),
         suspects=tuple(loads) if len(loads) < len(evidence.stories) else (),
+        blame=PROGRAM if loads else UNKNOWN,
     )
 
 
@@ -188,7 +191,7 @@ def _gradients_differed(evidence: Evidence) -> Explanation | None:
     if not evidence.gradients_differed():
         return None
     return Explanation(
-        "the gradients already differed when the optimizer got them", _ON_GRADIENTS[evidence.drift.basis]
+        "the gradients already differed when the optimizer got them", _ON_GRADIENTS[evidence.drift.basis], blame=UNKNOWN
     )
 
 
@@ -206,7 +209,9 @@ def _written_in_place(evidence: Evidence) -> Explanation | None:
 def _gradients_differ_now(evidence: Evidence) -> Explanation | None:
     if _is_one_step(evidence.drift) or not evidence.differ(evidence.drift.now, "gradients"):
         return None
-    return Explanation("the gradients that the optimizer gets differ too", _ON_GRADIENTS[evidence.drift.basis])
+    return Explanation(
+        "the gradients that the optimizer gets differ too", _ON_GRADIENTS[evidence.drift.basis], blame=UNKNOWN
+    )
 
 
 def _nothing_else_differed(evidence: Evidence) -> Explanation | None:
@@ -216,6 +221,7 @@ def _nothing_else_differed(evidence: Evidence) -> Explanation | None:
         "the parameters were written outside the optimizer, as through .data, or its update is not deterministic; "
         "no difference was seen in its gradients, state or settings",
         _ON_WRITES,
+        blame=UNKNOWN,
     )
 
 

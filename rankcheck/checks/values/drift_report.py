@@ -11,7 +11,7 @@ from rankcheck.checks.values.causes import Evidence, activities, difference, exp
 from rankcheck.checks.values.replicas import Drift
 from rankcheck.checks.values.snapshots import Basis
 from rankcheck.model import stable_hash
-from rankcheck.report import Cause, Report
+from rankcheck.report import UNKNOWN, Cause, Report
 
 DIVERGENCE = "divergence"
 _MAX_NAMES_SHOWN = 8
@@ -51,6 +51,7 @@ def drift_report(drift: Drift) -> Report:
         activities=activities("optimizer step", {rank: s.frames for rank, s in evidence.stories.items() if s.frames}),
         notes=tuple(notes),
         advice=(*([cause.advice] if cause else []), "If this drift is meant, call rankcheck.allow_drift(module)."),
+        blame=cause.blame if cause else UNKNOWN,
         parameters=names,
         steps=steps,
     )

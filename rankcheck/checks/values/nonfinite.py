@@ -33,6 +33,8 @@ class Contribution:
     channel: int
     sequence: int
     frames: tuple[Frame, ...] = ()
+    # A clean backward pass followed in the same step. A loss scaler has thrown this one away, or FSDP accumulates.
+    may_be_discarded: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,16 @@ class Contributions:
         if not (self.is_suspicious or self._on_purpose) and all(finite for _, finite in found):
             return
         in_backward, elsewhere = self.testimony.in_backward, self.testimony.elsewhere
-        spoilt_passes = {reduction.backward for reduction, finite in found if not finite}
-        self._on_purpose &= {reduction.call.site.key for reduction, finite in found if not finite}
-        for reduction, finite in found:
-            if reduction.backward is not None:
-                if reduction.backward not in spoilt_passes:
-                    in_backward = None  # a clean pass shows that an earlier one was thrown away, as a scaler does
-                elif not finite:
-                    in_backward = in_backward or _describe(reduction, steps, step)
-            elif not finite and reduction.call.site.key not in self._on_purpose:
+        spoilt = [reduction for reduction, finite in found if not finite]
+        passes = {reduction.backward for reduction, _ in found} - {reduction.backward for reduction in spoilt}
+        last_clean = max((number for number in passes if number is not None), default=-1)
+        gradients = [(each.backward < last_clean, each) for each in spoilt if each.backward is not None]
+        if gradients and not in_backward:
+            may_be_discarded, first = min(gradients, key=lambda pair: pair[0])
+            in_backward = replace(_describe(first, steps, step), may_be_discarded=may_be_discarded)
+        self._on_purpose &= {reduction.call.site.key for reduction in spoilt}
+        for reduction in spoilt:
+            if reduction.backward is None and reduction.call.site.key not in self._on_purpose:
                 elsewhere = elsewhere or _describe(reduction, steps, step)
                 self._sites.add(reduction.call.site.key)
         self.testimony = replace(self.testimony, in_backward=in_backward, elsewhere=elsewhere)
@@ -140,6 +143,8 @@ def _describe(reduction: Reduction, steps: int, step: int) -> Contribution:
 
 
 def _earliest(contributions: Mapping[int, Contribution]) -> dict[int, Contribution]:
+    steps = {each.order[0] for each in contributions.values() if not each.may_be_discarded}
+    contributions = {r: c for r, c in contributions.items() if not (c.may_be_discarded and c.order[0] in steps)}
     one_channel = len({contribution.channel for contribution in contributions.values()}) == 1
     keys = {rank: (each.sequence,) if one_channel else each.order for rank, each in contributions.items()}
     return {rank: contributions[rank] for rank in sorted(keys) if keys[rank] == min(keys.values())}

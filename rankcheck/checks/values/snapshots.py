@@ -49,6 +49,7 @@ class Event:
     last: int
     frames: tuple[Frame, ...] = ()
     parameters: tuple[int, ...] = ()  # the positions in the set of those that it wrote
+    is_guess: bool = False  # `frames` come from reading the source
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 import torch
 from accelerate import Accelerator
-from common import MISTAKE, dataset, mlp, save_result
+from common import MISTAKE, compiled, dataset, mlp, optimizer_for, save_result
 from torch.utils.data import DataLoader
 
 accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
 model = mlp()
 model, optimizer, train_loader, eval_loader = accelerator.prepare(
-    model,
-    torch.optim.AdamW(model.parameters(), lr=0.01),
+    compiled(model),
+    optimizer_for(model, torch.optim.AdamW, 0.01),
     DataLoader(dataset(32), 4, shuffle=True),
     DataLoader(dataset(22, seed=1), 4),
 )
@@ -15,7 +15,8 @@ results = []
 for _ in range(2):
     for inputs, targets in train_loader:
         with accelerator.accumulate(model):
-            accelerator.backward(torch.nn.functional.cross_entropy(model(inputs), targets))
+            forward = accelerator.unwrap_model(model) if MISTAKE == "unwrapped" else model
+            accelerator.backward(torch.nn.functional.cross_entropy(forward(inputs), targets))  # <- unwrapped
             optimizer.step()
             optimizer.zero_grad()
     for inputs, targets in eval_loader:

@@ -3,7 +3,7 @@ import shutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from common import MISTAKE, RANK, batches, mlp, process_group, save_result
+from common import MISTAKE, RANK, batches, compiled, mlp, optimizer_for, process_group, save_result
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -12,10 +12,11 @@ if RANK == 0:
 
 with process_group():
     model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = optimizer_for(model, torch.optim.SGD, 0.1)
+    forward = compiled(model)
     savers, saving = dist.new_group(), None  # async_save's thread must not share a group with training
     for step, (inputs, targets) in enumerate(batches(6)):
-        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        torch.nn.functional.cross_entropy(forward(inputs), targets).backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % 2 == 0 and (MISTAKE != "async_save" or RANK == 0):

@@ -1,6 +1,6 @@
 import torch
 import torch.distributed as dist
-from common import MISTAKE, RANK, batches, mlp, process_group, save_result
+from common import MISTAKE, RANK, batches, mlp, optimizer_for, process_group, save_result
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -13,12 +13,14 @@ def gather_scores(logits):
 
 with process_group():
     model = torch.compile(DistributedDataParallel(mlp()), backend="inductor")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = optimizer_for(model, torch.optim.SGD, 0.1)
     scores = []
     for step, (inputs, targets) in enumerate(batches(4)):
         logits = model(inputs)
         torch.nn.functional.cross_entropy(logits, targets).backward()
-        optimizer.step()
+        if MISTAKE == "clip" and RANK == 0:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()  # <- clip
         optimizer.zero_grad()
         rows = 3 if MISTAKE == "last_batch" and (step, RANK) == (3, 1) else 4
         scores.append(gather_scores(logits.detach()[:rows].clone()))  # <- last_batch

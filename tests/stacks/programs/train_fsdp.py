@@ -1,5 +1,5 @@
 import torch
-from common import MISTAKE, RANK, batches, mlp, process_group, save_result
+from common import DTYPE, MISTAKE, RANK, batches, compiled, mlp, optimizer_for, process_group, save_result
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,12 +22,13 @@ class TwoTowers(nn.Module):
 
 
 with process_group():
-    model, mesh = TwoTowers(), init_device_mesh("cpu", (2,))
+    model, mesh = TwoTowers().to(DTYPE), init_device_mesh("cpu", (2,))
     for module in (model.image, model.text, model):
         fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = optimizer_for(model, torch.optim.AdamW, 0.01)
+    forward = compiled(model)
     for step, (inputs, targets) in enumerate(batches(6)):
-        logits = model(inputs, has_image=not (MISTAKE == "branch" and (step, RANK) == (2, 1)))
+        logits = forward(inputs, has_image=not (MISTAKE == "branch" and (step, RANK) == (2, 1)))
         nn.functional.cross_entropy(logits, targets).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

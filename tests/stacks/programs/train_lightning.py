@@ -1,6 +1,6 @@
 import lightning
 import torch
-from common import MISTAKE, dataset, mlp, save_result
+from common import MISTAKE, compiled, dataset, mlp, optimizer_for, save_result
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = mlp()
+        self.net = compiled(mlp())
 
     def training_step(self, batch, index):
         loss = cross_entropy(self.net(batch[0]), batch[1])
@@ -21,12 +21,16 @@ class Classifier(lightning.LightningModule):
         if MISTAKE != "epoch_log" or self.trainer.is_global_zero:
             self.log("val_loss", loss, sync_dist=True)  # reduced when the epoch ends, inside fit()
 
+    def on_train_epoch_start(self):
+        if MISTAKE == "reset" and self.current_epoch == 1 and self.trainer.is_global_zero:
+            self.net.load_state_dict(mlp().state_dict())  # <- reset
+
     def on_train_epoch_end(self):
         if MISTAKE != "save" or self.trainer.is_global_zero:
             self.trainer.save_checkpoint("epoch.ckpt")  # <- save
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=0.01)
+        return optimizer_for(self, torch.optim.Adam, 0.01)
 
 
 model = Classifier()

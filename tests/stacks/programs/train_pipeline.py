@@ -1,13 +1,13 @@
 import torch
 import torch.distributed as dist
-from common import MISTAKE, RANK, batches, mlp, process_group, save_result
+from common import MISTAKE, RANK, batches, compiled, mlp, optimizer_for, process_group, save_result
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 with process_group():
     layers = mlp()[:2] if RANK == 0 else mlp()[2:]
-    stage = PipelineStage(layers, RANK, 2, torch.device("cpu"))
+    stage = PipelineStage(compiled(layers), RANK, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=torch.nn.functional.cross_entropy)
-    optimizer = torch.optim.SGD(layers.parameters(), lr=0.1)
+    optimizer = optimizer_for(layers, torch.optim.SGD, 0.1)
     totals = []
     for step, (inputs, targets) in enumerate(batches(4, size=8, seed=0)):
         losses = []

@@ -1,5 +1,5 @@
 import torch
-from common import MISTAKE, save_result
+from common import MISTAKE, TUNED, save_result
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 
@@ -7,6 +7,8 @@ class StopEarly(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == 4 and (MISTAKE != "stop" or state.is_world_process_zero):
             control.should_training_stop = True
+        if state.global_step == 2 and MISTAKE == "shrink" and state.is_world_process_zero:
+            model.transformer.ln_f.weight.detach().mul_(0.5)
 
 
 torch.manual_seed(0)
@@ -23,9 +25,10 @@ arguments = TrainingArguments(
     save_steps=3,
     report_to="none",
     disable_tqdm=True,
+    **({"bf16": True, "optim": "adamw_torch_fused", "torch_compile_backend": "eager"} if TUNED else {}),
 )
 trainer = Trainer(model, arguments, train_dataset=examples, eval_dataset=examples[:7], callbacks=[StopEarly()])
-trainer.train()  # <- stop
+trainer.train()  # <- stop, shrink
 if MISTAKE != "evaluate" or trainer.is_world_process_zero():
     loss = trainer.evaluate()["eval_loss"]  # <- evaluate
 trainer.accelerator.wait_for_everyone()

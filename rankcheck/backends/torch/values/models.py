@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 import sys
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -16,11 +19,12 @@ from rankcheck.backends.torch.internals import never_compiled
 from rankcheck.backends.torch.values import internals
 from rankcheck.backends.torch.values.checksums import readable
 from rankcheck.backends.torch.values.names import plain_name
-from rankcheck.capture import stack_of
+from rankcheck.capture import for_reading, stack_of, walk
 from rankcheck.model import CREATE, Frame, Group
 
 _MAX_SEARCHES = 2  # for the line that goes round DDP. A program that reduces by hand may do so in every step.
 _MAX_INPUTS = 64
+_CALLS_THE_MODULE = re.compile(r"[^#]*\.module(\.forward)?\(")
 
 
 def collectives_on(group: Group) -> int:
@@ -39,6 +43,7 @@ class DdpModel:
         self.hooked = {id(parameter) for parameter in ddp.module.parameters() if parameter.requires_grad}
         self.forwards = 0  # that expect a backward pass
         self.bypassed_at: tuple[Frame, ...] = ()
+        self.perhaps_bypassed_at: tuple[Frame, ...] = ()
         self._process_group = id(ddp.process_group)
         self._forward_was_unsynced = False
         self._searches = 0
@@ -67,15 +72,18 @@ class DdpModel:
         return unsynced or (not reduced and (not ddp.require_backward_grad_sync or internals.has_hook_of_its_own(ddp)))
 
     def search_for_bypass(self) -> None:
-        """Note the line of the next forward, if that too goes round DDP.
+        """Look for the line that goes round DDP: in the source, and in the next forward, if that does so too.
 
         The hook is a global one, since a module's own would be pickled and scripted with it. Dynamo would
-        compile again because of it, so a program that has compiled anything goes without the line.
+        compile again because of it, so a program that has compiled anything gets none.
         """
         ddp = self.ddp()
-        if self._search or self._searches >= _MAX_SEARCHES or ddp is None or internals.has_compiled_anything():
+        if self._search or self._searches >= _MAX_SEARCHES or ddp is None:
             return
         self._searches += 1
+        self.perhaps_bypassed_at = _only_call_of_a_wrapped_module(sys._getframe())
+        if internals.has_compiled_anything():
+            return
         modules = set(map(id, ddp.module.modules()))
 
         @never_compiled
@@ -94,6 +102,19 @@ class DdpModel:
 
 def users_frames(frame: FrameType | None) -> tuple[Frame, ...]:
     return tuple(each for each in stack_of(frame) if each.user)[:3]
+
+
+def _only_call_of_a_wrapped_module(frame: FrameType) -> tuple[Frame, ...]:
+    """Return the line with `.module(...)` in the user's functions that are running, if there is just one."""
+    running = {(each.file, each.function): each for each in stack_of(frame) if each.user}
+    found = {
+        replace(known, line=line)
+        for code in (each.f_code for each in walk(frame))
+        if (known := running.get((code.co_filename, code.co_name)))
+        for _, _, line in code.co_lines()
+        if line and _CALLS_THE_MODULE.match(linecache.getline(code.co_filename, line))
+    }
+    return for_reading(tuple(found)) if len(found) == 1 else ()
 
 
 def tensors_in(inputs: Any) -> list[Any] | None:

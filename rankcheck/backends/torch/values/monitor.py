@@ -129,7 +129,6 @@ class Monitor(ValueChecks):
         follower = self._followers.get(id(optimizer))
         if follower is None or follower.optimizer() is not optimizer:
             follower = self._followers[id(optimizer)] = Follower(self, optimizer)
-            optimizer.register_load_state_dict_post_hook(follower)
         return follower
 
     def admits(self, follower: Follower) -> bool:
@@ -196,6 +195,8 @@ class Monitor(ValueChecks):
     def left(self) -> None:
         for model in list(self._models.values()):
             model.stop_searching()
+        for follower in list(self._followers.values()):
+            follower.hook.remove()
         super().left()
 
     def frames_at(self, frame: FrameType | None) -> tuple[Frame, ...]:

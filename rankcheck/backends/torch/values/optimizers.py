@@ -58,6 +58,7 @@ class Follower:
         self._frames: tuple[Frame, ...] = ()
         self._seal: Seal | None = None
         self._stepped_at = 0.0
+        self.hook = optimizer.register_load_state_dict_post_hook(self)
 
     def parameters(self) -> list[Any]:
         return [parameter for group in self._groups for parameter in group["params"]]

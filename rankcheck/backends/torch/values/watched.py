@@ -56,14 +56,21 @@ class Sums:
         if self._state is None:
             return [self.checksummer.of(tensor)]
         # The gradient of a single number is too often equal by chance.
-        gradient = readable(parameter.grad) if parameter.is_leaf and tensor.numel() > 1 else None
+        gradient = _readable_beside(parameter, parameter.grad) if parameter.is_leaf and tensor.numel() > 1 else None
         state = self._state.get(parameter)
-        states = [t for t in map(readable, state.values()) if t is not None] if isinstance(state, dict) else []
+        values = state.values() if isinstance(state, dict) else ()
+        states = [each for value in values if (each := _readable_beside(parameter, value)) is not None]
         states.sort(key=lambda each: not each.dim())  # a step count comes last
         evidence = [
             None if each is None else rough_checksum(each, _SAMPLE) for each in (gradient, *states[:_MAX_STATES])
         ]
         return [self.checksummer.of(tensor), *evidence]
+
+
+def _readable_beside(parameter: Any, tensor: Any) -> Any:
+    """A DTensor with other placements than its parameter, such as Partial, differs between ranks by nature."""
+    placements = getattr(parameter, "placements", None)
+    return None if internals.is_dtensor(tensor) and tensor.placements != placements else readable(tensor)
 
 
 class Watched:
@@ -98,8 +105,13 @@ class Watched:
         self._events = [*self._events[1 - _MAX_EVENTS :], event]
 
     def events(self) -> tuple[Event, ...]:
-        line = self.plan.model.bypassed_at if self.plan.model else ()  # it is learned a step later
-        return tuple(replace(each, frames=line) if each.kind == EventKind.BYPASSED else each for each in self._events)
+        if (model := self.plan.model) is None:
+            return tuple(self._events)
+        frames, is_guess = model.bypassed_at or model.perhaps_bypassed_at, not model.bypassed_at  # learned later
+        return tuple(
+            replace(each, frames=frames, is_guess=is_guess) if each.kind == EventKind.BYPASSED else each
+            for each in self._events
+        )
 
     def read(self, parameters: Sequence[Any], sums: Sums) -> Callable[[Snapshot, Sequence[int | None]], Snapshot]:
         """Start the checksums. Return a function that fills them into a snapshot once they have arrived."""
