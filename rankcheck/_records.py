@@ -12,7 +12,12 @@ _Record = TypeVar("_Record")
 
 def dump(value: Any) -> Any:
     """Turn dataclasses into dictionaries, at every depth."""
-    return msgspec.to_builtins(value)
+    # Not msgspec.to_builtins: it leaves out the fields of a decoded record that have their default.
+    if dataclasses.is_dataclass(value):
+        return {field.name: dump(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: dump(item) for key, item in value.items()}
+    return [dump(item) for item in value] if isinstance(value, (tuple, list)) else value
 
 
 def load(kind: type[_Record], data: Any) -> _Record:

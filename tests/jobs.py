@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -165,7 +166,8 @@ class Job:
         assert self.output.count(report["text"]) == 1 and any(self.codes), self.output
         assert aborts or -signal.SIGABRT not in self.codes, self.output
         lines = enumerate(self.script.read_text().splitlines(), 1)
-        marked = [f"{self.script.name}:{number} " for number, line in lines if line.endswith("# <-")]
-        for words in (*marked, *says):
+        for place in (f"{self.script.name}:{number}" for number, line in lines if line.endswith("# <-")):
+            assert re.search(rf"{re.escape(place)}\b", report["text"]), f"no {place} in\n{self.output}"
+        for words in says:
             assert words in " ".join(report["text"].split()) + " ", f"no {words!r} in\n{self.output}"
         return report

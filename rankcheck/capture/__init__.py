@@ -4,7 +4,7 @@ from rankcheck.capture.endings import came_from_a_signal_handler, describe_endin
 from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
 from rankcheck.capture.instructions import standing_of, synchronizing_threads
 from rankcheck.capture.labels import label, labels_by_thread
-from rankcheck.capture.sites import Sites, fsdp_module
+from rankcheck.capture.sites import Sites
 from rankcheck.capture.threads import survey_threads
 from rankcheck.capture.variables import Describer, scopes_of
 
@@ -14,7 +14,6 @@ __all__ = [
     "came_from_a_signal_handler",
     "describe_ending",
     "for_reading",
-    "fsdp_module",
     "is_from_backend",
     "label",
     "labels_by_thread",

@@ -57,7 +57,8 @@ def for_reading(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     inside = frames[:first_user]
     if len(inside) > _MAX_FRAMES:
         inside = inside[: _MAX_FRAMES // 2] + inside[-_MAX_FRAMES // 2 :]
-    outside = [_with_source(frame) for frame in frames[first_user : last_user + 1] if frame.user]
+    between = (frame for frame in frames[first_user : last_user + 1] if frame.user or frame.function == BACKWARD)
+    outside = [_with_source(frame) if frame.user else frame for frame in between]
     return (*inside, *outside[:_MAX_FRAMES])
 
 

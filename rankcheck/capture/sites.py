@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from itertools import islice
+from collections.abc import Callable
 from types import CodeType, FrameType
 
-from rankcheck.capture.frames import describe_frames, module_of, threads_in_backward, walk
+from rankcheck.capture.autograd import find_tracer
+from rankcheck.capture.frames import describe_frames, for_reading, threads_in_backward, walk
+from rankcheck.capture.names import find_readers, read_from
+from rankcheck.capture.thread_starts import note_thread_starts, thread_of
 from rankcheck.model import Site
 
 _MAX_SITES = 1024
-_FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-_WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\b\.?")
 
 
 class Sites:
@@ -20,6 +20,7 @@ class Sites:
         self._launch = [(frame.f_code, frame.f_lineno) for frame in walk(start)][::-1]
         self._by_stack: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
         self._by_key: dict[tuple[int, bool], Site] = {}
+        note_thread_starts()
 
     def at(self, start: FrameType | None) -> Site:
         stack: list[int] = []
@@ -53,19 +54,27 @@ class Sites:
             described = describe_frames((frame, frame.f_lineno) for frame in frames)
         site = Site(described, comparable)
         site = self._by_key.setdefault((site.key, comparable), site)
-        site.fsdp_depth = next((i for i, frame in enumerate(frames) if _is_fsdp_step(frame)), None)
+        site.identify = _identifier(site, frames)
+        site.thread, started = thread_of(frames)
+        site.started = for_reading(started)
         self._by_stack[stack] = site, [frame.f_code for frame in frames]  # kept alive, so that their ids hold
         return site
 
 
-def _is_fsdp_step(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("unshard", "post_backward") and module_of(frame) == _FSDP_GROUP
-
-
-def fsdp_module(start: FrameType | None, depth: int) -> str | None:
-    """Name the module whose parameters FSDP2 is moving."""
-    frame = next(islice(walk(start), depth, None), None)
-    name = getattr(frame.f_locals.get("self"), "_module_fqn", None) if frame else None
-    if not isinstance(name, str):
+def _identifier(site: Site, stack: list[FrameType]) -> Callable[[FrameType | None], tuple[Site, str | None]] | None:
+    """Return a function that tells one call from the site's others, if any frame of the stack can."""
+    readers, tracer = find_readers(stack), find_tracer(site, stack)
+    if not readers and not tracer:
         return None
-    return (_WRAPPER_NAMES.sub("", name).strip(".") if "_" in name else name) or "(root)"
+    needed = 1 + max(depth for _, depth in [*readers, *filter(None, [tracer])])
+
+    def identify(frame: FrameType | None) -> tuple[Site, str | None]:
+        frames = []
+        for _ in range(needed):
+            if frame is None:  # the rest of the site was borrowed from another thread
+                return site, None
+            frames.append(frame)
+            frame = frame.f_back
+        return tracer[0](frames[tracer[1]]) if tracer else site, read_from(frames, readers) if readers else None
+
+    return identify

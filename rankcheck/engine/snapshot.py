@@ -24,7 +24,6 @@ from rankcheck.model import (
     DeviceWait,
     Heard,
     RankState,
-    SiteRecord,
     Wait,
 )
 
@@ -99,7 +98,7 @@ class Snapshots:
             sites.update(self._divergences.sites(), (site for _, site in self._groups.creations))
             state.detailed = True
             state.history = tuple(records.get(call.serial) or call.record(now) for call in recent)
-            state.sites = {site.key: SiteRecord(site.frames, site.calls) for site in sites}
+            state.sites = {site.key: site.record(site.frames) for site in sites}
             state.splits = self._divergences.records()
         wanted = self._call_in_progress() if history and with_locals and self._context.settings.collect_locals else None
         last_site = log.history[-1].site if log.history else None

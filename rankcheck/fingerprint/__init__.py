@@ -2,6 +2,7 @@
 
 from rankcheck.fingerprint.comparison import Difference, Value, agree, diff, diff_transfer, find_suspects, shared
 from rankcheck.fingerprint.model import CollectiveFingerPrint, Splits, from_bytes, to_bytes
+from rankcheck.fingerprint.names import TELLS_APART, FoundNames, read_names, split_numbers, write_names
 from rankcheck.fingerprint.rules import (
     ROOTED_OPS,
     Arguments,
@@ -16,10 +17,12 @@ from rankcheck.fingerprint.splits import MODULUS, checksum
 __all__ = [
     "MODULUS",
     "ROOTED_OPS",
+    "TELLS_APART",
     "Arguments",
     "BufferRules",
     "CollectiveFingerPrint",
     "Difference",
+    "FoundNames",
     "Splits",
     "TensorMeta",
     "Value",
@@ -32,6 +35,9 @@ __all__ = [
     "find_suspects",
     "from_bytes",
     "memory_order",
+    "read_names",
     "shared",
+    "split_numbers",
     "to_bytes",
+    "write_names",
 ]

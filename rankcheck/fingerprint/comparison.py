@@ -10,9 +10,11 @@ from functools import lru_cache
 from rankcheck._ranks import fold, minority
 from rankcheck.fingerprint.fields import DEVICE, DTYPE, FIELDS, LABEL, OP, SHAPE, Field
 from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, from_bytes
+from rankcheck.fingerprint.names import read_names
 from rankcheck.fingerprint.splits import bad_pairs
 
 _MAX_PAIRS_SHOWN = 2
+_MAX_NAMES_SHOWN = 4
 _ByRank = Mapping[int, CollectiveFingerPrint]
 
 
@@ -38,6 +40,8 @@ def diff(prints: _ByRank, members: Sequence[int], ignore: Collection[str] = ()) 
     if op := compare(OP, folded, members):
         return [op]
     found = [d for f in FIELDS if f.name not in ignore and (d := compare(f, folded, members))]
+    if "label" not in ignore and (gradients := _compare_gradients(folded)):
+        found.append(gradients)
     if "splits" not in ignore and (splits := _compare_splits(prints, members, found)):
         found.append(splits)
     return found
@@ -86,6 +90,31 @@ def compare(
     ordered = sorted(sides.values(), key=lambda side: (-len(side[1]), min(side[1])))
     values = tuple(Value(tuple(sorted(ranks)), field.word(p, members)) for p, ranks in ordered)
     return Difference(field.name, values, field.locate(prints), minority(value.ranks for value in values))
+
+
+def _compare_gradients(folded: Mapping[CollectiveFingerPrint, Sequence[int]]) -> Difference | None:
+    """Compare which of one module's parameters are in the buffer, and name only those that tell the ranks apart."""
+    names = {rank: read_names(p.module) for p, ranks in folded.items() if p.module for rank in ranks}
+    sides = fold((rank for rank in names if names[rank].module), lambda rank: names[rank].without)
+    if len(sides) < 2 or len({each.module for each in names.values()} - {""}) > 1:
+        return None
+    absent = list(map(set, sides))
+    disputed = sorted(set.union(*absent) - set.intersection(*absent))
+    values = []
+    for without, ranks in zip(absent, sides.values()):
+        has, lacks = ([name for name in disputed if (name in without) is lacking] for lacking in (False, True))
+        words = [
+            f"{lead} {_word_parameters(some)}" for lead, some in (("gradients for", has), ("none for", lacks)) if some
+        ]
+        values.append(Value(tuple(ranks), "; ".join(words)))
+    return Difference("label", tuple(values), suspects=minority(sides.values()))
+
+
+def _word_parameters(names: Sequence[str]) -> str:
+    if len(names) > _MAX_NAMES_SHOWN:
+        names = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
+    rest = len(names) - _MAX_NAMES_SHOWN
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _compare_splits(prints: _ByRank, members: Sequence[int], found: list[Difference]) -> Difference | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape
+from rankcheck.fingerprint.names import FoundNames, comparable_keys, comparable_metrics, read_names
 
 _MAX_SHOWN = 4
 _Prints = Sequence[CollectiveFingerPrint]
@@ -40,6 +41,15 @@ def _single(name: str, attribute: str, form: str = "{}") -> Field:
         name,
         lambda prints: [getattr(p, attribute) for p in prints],
         lambda p, members: "" if getattr(p, attribute) is None else form.format(getattr(p, attribute)),
+    )
+
+
+def _found(keys: Callable[[Sequence[FoundNames]], Sequence[Hashable]], word: Callable[[FoundNames], str]) -> Field:
+    """Make a label of one of the names that a framework has for the call."""
+    return Field(
+        "label",
+        lambda prints: keys([read_names(p.module) for p in prints]),
+        lambda p, members: word(read_names(p.module)),
     )
 
 
@@ -121,6 +131,8 @@ FIELDS = (
     _single("reduce_op", "reduce_op"),
     Field("split_ranks", _conflicting_splits, lambda p, members: p.split_ranks.text if p.split_ranks else ""),
     LABEL,
-    _single("label", "module", 'module "{}"'),
+    _found(lambda names: [each.module or None for each in names], lambda names: f'module "{names.module}"'),
+    _found(comparable_keys, lambda names: f'logged key "{names.plain_key}"'),
+    _found(comparable_metrics, lambda names: f"metric {names.metric_state}"),
     _single("callsite", "callsite"),
 )

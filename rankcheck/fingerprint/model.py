@@ -42,7 +42,7 @@ class CollectiveFingerPrint:
     """What one rank says about one call: metadata only.
 
     `root` is a group rank. `shapes` has an entry for each tensor or, in an uneven all-gather or
-    reduce-scatter, for each member. `module` is a label that was found rather than given.
+    reduce-scatter, for each member. `module` holds the labels that were found rather than given: see `names`.
     """
 
     sequence: int = field(default=0, metadata=_wire(1, INTEGER))

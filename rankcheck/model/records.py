@@ -23,6 +23,9 @@ class SiteRecord:
 
     frames: tuple[Frame, ...] = ()  # innermost first
     calls: int = 0  # how many this rank has made from here
+    forward: tuple[Frame, ...] = ()  # of a call in an autograd function's backward: the lines that applied it
+    thread: str = ""  # its name, if the program started it
+    started: tuple[Frame, ...] = ()  # the user's lines that did so
 
 
 @dataclass(frozen=True)
@@ -159,10 +162,13 @@ class Creation:
 
 @dataclass(frozen=True)
 class Scope:
-    """The plain local variables of one of the user's frames."""
+    """The plain variables of one of the user's frames, or the state of a framework's trainer."""
 
     function: str
     values: dict[str, str]
+    line: int = 0
+    framework: str = ""
+    plugins: tuple[str, ...] = ()  # the user's files that define the trainer's model and callbacks
 
 
 @dataclass

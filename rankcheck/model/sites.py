@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from types import FrameType
 
 from rankcheck.model.frames import Frame
 from rankcheck.model.ids import stable_hash
+from rankcheck.model.records import SiteRecord
 
 
 class Site:
@@ -13,14 +16,28 @@ class Site:
 
     calls = 0  # how many this rank has made from here
     expired_holds = 0
-    fsdp_depth: int | None = None  # of the frame whose `self` knows the FSDP module's name
+    thread = ""  # its name, if the program started it
+    started: tuple[Frame, ...] = ()  # the user's lines that did so
+    # Set only if a frame of this site can tell one call from another. Gives the call's own site, and its found labels.
+    identify: Callable[[FrameType | None], tuple[Site, str | None]] | None = None
 
-    def __init__(self, frames: tuple[Frame, ...], comparable: bool = True) -> None:
+    def __init__(self, frames: tuple[Frame, ...], comparable: bool = True, forward: tuple[Frame, ...] = ()) -> None:
         self.frames = frames
-        self.key = stable_hash([(os.path.basename(f.file) if f.user else f.module, f.line) for f in frames])
+        self.forward = forward  # of a call in an autograd function's backward: the lines that applied it
+        self.key = stable_hash([(os.path.basename(f.file) if f.user else f.module, f.line) for f in frames + forward])
         self.is_orphan = not any(frame.user for frame in frames)
         # Which thread runs a callback is a race, so its site says nothing about the program.
         self.compared_key = self.key if comparable and not self.is_orphan else 0
+
+    def following(self, forward: Site) -> Site:
+        """Return the site of those calls from here that are the backward of `forward`."""
+        site = Site(self.frames, bool(self.compared_key), forward.frames)
+        site.thread, site.started = self.thread, self.started
+        return site
+
+    def record(self, frames: tuple[Frame, ...]) -> SiteRecord:
+        """`frames` are this site's, in the form in which they are to be kept."""
+        return SiteRecord(frames, self.calls, self.forward, self.thread, self.started)
 
     def users_chain(self) -> str | None:
         places = [f"{os.path.basename(frame.file)}:{frame.line}" for frame in self.frames if frame.user]

@@ -19,7 +19,6 @@ from rankcheck.model import (
     Frame,
     Observer,
     RankState,
-    SiteRecord,
     Status,
 )
 from rankcheck.traces.format import Event, Header, save_trace
@@ -57,7 +56,7 @@ class TraceWriter(Observer):
                 self.rewrite()
             else:
                 site, group = call.site, call.group
-                new_site = None if site.key in self._known else SiteRecord(self._with_source(site.frames), site.calls)
+                new_site = None if site.key in self._known else site.record(self._with_source(site.frames))
                 new_group = None if group.id in self._known else group.record()
                 self._known.update((site.key, group.id))
                 self._append(Event(call.serial, call=call.record(call.time), site=new_site, group=new_group))

@@ -8,7 +8,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
-from rankcheck.capture import describe_ending, fsdp_module, is_from_backend, labels_by_thread
+from rankcheck.capture import describe_ending, is_from_backend, labels_by_thread
 from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.model import (
     ASYNC,
@@ -176,7 +176,7 @@ class CheckedGroup:
         try:
             site = session.sites.at(frame)
             names = None
-            if labels_by_thread or site.is_orphan or site.fsdp_depth is not None or self._name_sites:
+            if labels_by_thread or site.is_orphan or site.identify or self._name_sites:
                 site, names = self._name(request, site, frame)
             error = sys.exc_info()[1]
             handling = None if error is None else self._describe_handling(error)
@@ -241,12 +241,12 @@ class CheckedGroup:
 
     def _name(self, request: Request, site: Site, frame: FrameType | None) -> tuple[Site, Names | None]:
         thread = get_ident()
-        module = None if site.fsdp_depth is None else fsdp_module(frame, site.fsdp_depth)
         if site.is_orphan and (borrowed := self.session.sites.borrowed(frame, request.on_device)):
             site = borrowed[0]
             thread = borrowed[1] if request.on_device else thread  # a callback's timing says nothing
         if request.op == CREATE:
             return site, None
+        site, module = site.identify(frame) if site.identify else (site, None)
         callsite = site.users_chain() if self._name_sites and not request.is_transfer else None
         names = (labels_by_thread.get(thread), module, callsite)
         return site, None if names == (None, None, None) else names

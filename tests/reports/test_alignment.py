@@ -3,7 +3,7 @@
 
 import pytest
 
-from rankcheck.diagnosis.explain.advice import EXTRA_CALL, SAME_CALLS, SKIPPED_STEP
+from rankcheck.diagnosis.explain.advice.paths import EXTRA_CALL
 
 
 def extra_call_then_many(rank):
@@ -86,7 +86,7 @@ def test_a_skipped_call_is_told_from_an_extra_one(run):
         dist.barrier()
 
     report = run(program).assert_fault("mismatch", says=["rank 1 skipped the all_reduce at train.py:10 once"])
-    assert report["advice"] == [SKIPPED_STEP]
+    assert "because of the condition at train.py:9" in report["advice"][0] and report["suspects"] == [1]
 
 
 def test_a_shared_helper_does_not_hide_the_caller_that_differs(run):
@@ -121,7 +121,7 @@ def test_an_extra_call_in_a_loop_is_not_taken_for_a_short_loop(run):
                 dist.barrier()  # <-
 
     job = run(program)
-    assert "drop_last" not in job.assert_fault("mismatch", says=["the barrier on rank 1 is an extra one"])["text"]
+    assert "number of steps" not in job.assert_fault("mismatch", says=["the barrier on rank 1 is an extra one"])["text"]
 
 
 def test_a_condition_that_picks_a_subgroup_s_members_is_not_blamed(run):
@@ -132,7 +132,8 @@ def test_a_condition_that_picks_a_subgroup_s_members_is_not_blamed(run):
         if rank < 2:
             dist.barrier(pair)  # <-
 
-    assert run(program).assert_fault("missing", suspects=[1])["advice"] == [SAME_CALLS]
+    advice = run(program, 3).assert_fault("missing", suspects=[1])["advice"][0]
+    assert "`return` at train.py:10" in advice and "train.py:11" not in advice
 
 
 def test_a_skipped_backward_under_fsdp_is_not_taken_for_a_skipped_module(run):
@@ -158,5 +159,5 @@ def test_a_condition_that_the_other_rank_has_yet_to_reach_is_not_blamed(run):
         if rank == 0 or "EVERYONE" in os.environ:
             dist.barrier()  # <-
 
-    report = run(program).assert_fault("mismatch", says=["rank 0 left the loop"])
+    report = run(program).assert_fault("mismatch", says=["is shorter on rank 0"])
     assert "condition on the rank" not in report["advice"][0]

@@ -11,7 +11,7 @@ from tests.jobs import ROOT, clean_environment
 EXAMPLES = {
     "skipped_module": ("mismatch", ['"vision"', "has_image = True on rank 0, False on rank 1", "dummy input"]),
     "logging_on_rank_0": ("mismatch", ["mean_loss = average(loss)", "on rank 0 is under a condition on the rank"]),
-    "uneven_loops": ("mismatch", ["rank 1 left the loop", "6 times on rank 0 and 5 on rank 1"]),
+    "uneven_loops": ("mismatch", ["is shorter on rank 1", "6 times on rank 0 and 5 on rank 1"]),
     "skipped_step": ("mismatch", ["rank 1 skipped backward()", "skip = False on rank 0, True on rank 1"]),
     "short_last_batch": ("mismatch", ["[8, 5]", "[7, 5]", "all_gather_object"]),
     "validation_on_rank_0": ("mismatch", ["DDP broadcasts the model's buffers", "model.module"]),
@@ -27,7 +27,8 @@ def test_every_example_is_tested():
 def test_the_bug_is_reported_live_and_from_traces_as_the_docs_show(run, cli, tmp_path, name):
     kind, words = EXAMPLES[name]
     report = run(ROOT / f"examples/{name}.py").assert_fault(kind, says=words)
-    assert report["text"].rpartition("Saved to")[0] in (ROOT / "docs/causes.md").read_text()
+    shown = re.sub(r"host \S+, process \d+", "host node7, process 4182", report["text"].rpartition("Saved to")[0])
+    assert shown in (ROOT / "docs/causes.md").read_text()
 
     offline = json.loads(cli("report", *tmp_path.glob("out/traces-*"), "--json").out)
     for key in ("kind", "headline", "fields", "suspects", "activities", "variables", "advice"):

@@ -186,6 +186,11 @@ def shape_without_hooks(tensor: Any) -> list[int]:
         return list(tensor.shape)
 
 
+def is_leaf_without_hooks(tensor: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return bool(tensor.requires_grad and tensor.is_leaf)
+
+
 # Who is calling.
 
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.streams import ask_device
+from rankcheck.backends.torch.variables import describe
 from rankcheck.model import traits_of
 from rankcheck.store import Store
 from rankcheck.wrapper import Library
@@ -30,21 +30,7 @@ def _device() -> str:
     return "cpu"
 
 
-def _describe(value: Any) -> str | None:
-    kind = type(value)
-    if kind is torch.Size:
-        return str(list(value))
-    if kind is torch.dtype:
-        return str(value)
-    if kind is torch.Tensor or kind is torch.nn.Parameter:
-        try:
-            return f"tensor {internals.shape_without_hooks(value)}"
-        except RuntimeError:  # a nested tensor has no one shape
-            return None
-    return None
-
-
-LIBRARY = Library(getattr(dist, "DistError", None), _device, _describe, ask_device)
+LIBRARY = Library(getattr(dist, "DistError", None), _device, describe, ask_device)
 
 
 def connect_to_store(host: str, port: int, timeout: timedelta) -> Store:

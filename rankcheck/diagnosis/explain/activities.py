@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from rankcheck._ranks import fold, list_ranks, name_ranks
 from rankcheck.diagnosis.evidence import Evidence
-from rankcheck.diagnosis.explain.frameworks import entry_point, recognize
+from rankcheck.diagnosis.explain.frameworks import describe_purpose, entry_point
 from rankcheck.fingerprint import CollectiveFingerPrint
-from rankcheck.model import AGREED, CREATE, DEFAULT_GROUP, CallRecord, Ending, Frame, GroupRecord, Posted
+from rankcheck.model import AGREED, CREATE, DEFAULT_GROUP, CallRecord, Ending, Frame, GroupRecord, Posted, SiteRecord
 from rankcheck.report import Activity
 
 _MAX_FRAMES = 8
@@ -59,15 +59,17 @@ def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
 def at_site(
     evidence: Evidence, ranks: Iterable[int], action: str, site: int, print_: CollectiveFingerPrint
 ) -> Activity:
-    frames = evidence.frames(site)
-    through = entry_point(frames)
+    record = evidence.sites.get(site, SiteRecord())
+    frames, through = record.frames, entry_point(record.frames)
+    if record.started and not any(frame.user for frame in frames):  # a library's thread
+        frames, through, action = record.started, "", f"{action} on a background thread"
     return Activity(
         tuple(ranks),
         action,
         op=print_.op,
         frames=users_frames(frames),
         through="" if through.rpartition(".")[2] == print_.op and through.startswith("torch.") else through,
-        framework=recognize(frames, print_),
+        framework=describe_purpose(record, print_),
     )
 
 
@@ -84,8 +86,8 @@ def describe_calls(evidence: Evidence, calls: Sequence[Posted], waiting: bool, p
         action = prefix + (word_call(evidence, first) if waiting or prefix else word_op(call))
         plain = at_site(evidence, sorted({p.rank for p in same}), action, call.site, call.fingerprint)
         stack = evidence.states[first.rank].stack if waiting and first.rank in evidence.states else ()
-        if not any(frame.user for frame in plain.frames) and any(frame.user for frame in stack):
-            # A library's thread made the call, so the user's only line is where the main thread stands.
+        if not any(frame.user for frame in evidence.frames(call.site)) and any(frame.user for frame in stack):
+            # A library's thread made the call, and the main thread may be waiting for it.
             plain = replace(plain, action=f"{action} on a background thread", frames=users_frames(stack), through="")
         group, waits_for = group_of(evidence, first).name, evidence.absent(first) if waiting else ()
         activities.append(replace(plain, group=group, sequence=call.sequence, waits_for=waits_for))

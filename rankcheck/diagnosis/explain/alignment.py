@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.explain.frameworks import JOIN
 from rankcheck.fingerprint import ROOTED_OPS
 from rankcheck.model import CREATE, CallRecord, CallsiteDivergence, Posted, RankState
 
@@ -50,7 +51,8 @@ def _was_usual_for_other(evidence: Evidence, split: CallsiteDivergence) -> bool:
 
 def _explain_lag(evidence: Evidence, posted: Posted, sites_at_fault: set[int]) -> tuple[CallsiteDivergence, int] | None:
     rank, call = posted
-    splits = sorted((s for s in evidence.states[rank].splits if s.channel == call.channel), key=lambda s: s.first)
+    splits = [s for s in evidence.states[rank].splits if s.channel == call.channel and not _is_by_join(evidence, s)]
+    splits.sort(key=lambda split: split.first)
     own, other = Counter[int](), Counter[int]()
     for split in splits:
         own[split.own] += split.count
@@ -70,6 +72,11 @@ def _explain_lag(evidence: Evidence, posted: Posted, sites_at_fault: set[int]) -
         chosen = extras.pop()
         lag -= own[chosen.own] - other[chosen.own]
     return (chosen, own[chosen.own] - other[chosen.own]) if chosen else None
+
+
+def _is_by_join(evidence: Evidence, split: CallsiteDivergence) -> bool:
+    """Join makes its calls in order to pair them with calls from other lines."""
+    return any(frame.module == JOIN for site in (split.own, split.other) for frame in evidence.frames(site))
 
 
 def _is_taking_turns(split: CallsiteDivergence, call: CallRecord, sites_at_fault: set[int]) -> bool:

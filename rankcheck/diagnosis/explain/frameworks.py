@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from rankcheck.fingerprint import CollectiveFingerPrint
-from rankcheck.model import BACKWARD, Frame
+from rankcheck.diagnosis.explain.trainers import LIGHTNING, word_phase
+from rankcheck.fingerprint import CollectiveFingerPrint, read_names
+from rankcheck.model import BACKWARD, Frame, SiteRecord
 
 
 class Recognizer(NamedTuple):
@@ -15,7 +16,7 @@ class Recognizer(NamedTuple):
 
     module: str
     function: str
-    meaning: str  # may use {module}, the FSDP module's name, and {function}
+    meaning: str  # may use {function}, and the call's labels: {module}, {key} and {metric}
     op: str = ""
     innermost: bool = False  # the frame must be the one that made the call
 
@@ -26,17 +27,24 @@ _FSDP1 = "torch.distributed.fsdp._runtime_utils"
 _C10D = "torch.distributed.distributed_c10d"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _TRAINER = "transformers.trainer"
+JOIN = "torch.distributed.algorithms.join"
 DDP_BUCKET = "DDP averages a gradient bucket in backward()"
 DDP_BUFFERS = "DDP broadcasts the model's buffers in forward()"
+DDP_REBUILD = "DDP rebuilds its gradient buckets in forward()"
+DDP_START = "DDP copies rank 0's parameters to the other ranks"
 DDP_PARAMETERS = "DDP checks that every rank built the same model"
 DTENSOR = "DTensor redistributes a tensor"
 LIGHTNING_LOG = "Lightning reduces a value given to self.log()"
 
-# A trainer makes most calls under the user's one line, `fit()` or `train()`, so these must tell them apart.
 _IN_LIGHTNING = (
-    ("trainer.connectors.logger_connector.result", "", LIGHTNING_LOG),
+    ("trainer.connectors.logger_connector.result", "", LIGHTNING_LOG + "{key}"),
     ("callbacks.model_checkpoint", "", "Lightning's ModelCheckpoint callback"),
     ("callbacks.early_stopping", "", "Lightning's EarlyStopping callback"),
+    ("callbacks.timer", "", "Lightning's Timer callback"),
+    ("loops.training_epoch_loop", "_broadcast_sigterm_tensor", "Lightning checks for SIGTERM"),
+    ("trainer.trainer", "log_dir", "Lightning shares trainer.log_dir, which every rank must read"),
+    ("trainer.connectors.checkpoint_connector", "resume_end", "Lightning waits for every rank to restore"),
+    ("core.module", "all_gather", "Lightning's self.all_gather()"),
     ("trainer.trainer", "save_checkpoint", "Lightning saves a checkpoint, which every rank must join"),
     ("loops", "setup_data", "Lightning sets up a data loader"),
     ("trainer.call", "_call_setup_hook", "Lightning waits for setup() on every rank"),
@@ -44,21 +52,24 @@ _IN_LIGHTNING = (
 
 # The first that matches wins.
 RECOGNIZERS = (
-    Recognizer("torch.distributed.algorithms.join", "", "Join stands in for a rank that ran out of input"),
+    Recognizer(JOIN, "notify_join_context", "DDP tells Join that this rank still has input"),
+    Recognizer(JOIN, "", "Join stands in for a rank that ran out of input"),
     Recognizer("torch.distributed.algorithms.ddp_comm_hooks", "", "DDP's communication hook"),
     Recognizer("torch.distributed.utils", "_verify_param_shape_across_processes", DDP_PARAMETERS),
-    Recognizer(_DDP, "__init__", "DDP copies rank 0's parameters to the other ranks"),
+    Recognizer(_DDP, "__init__", DDP_START),
     Recognizer(_DDP, "_sync_buffers", DDP_BUFFERS),
-    Recognizer(_DDP, "_pre_forward", "DDP rebuilds its gradient buckets in forward()", innermost=True),
+    Recognizer(_DDP, "_pre_forward", DDP_REBUILD, innermost=True),
     Recognizer("torch.autograd.graph", BACKWARD, DDP_BUCKET, "all_reduce", innermost=True),
     Recognizer(_FSDP2, "post_backward", "FSDP reduces the gradients of {module} in backward", "reduce_scatter"),
     Recognizer(_FSDP2, "post_backward", "FSDP reduces the gradients of {module} in backward", "all_reduce"),
     Recognizer(_FSDP2, "_pre_backward", "FSDP gathers the parameters of {module} for backward"),
     Recognizer(_FSDP2, "_pre_forward", "FSDP gathers the parameters of {module} for forward"),
     Recognizer(_FSDP2, "unshard", "FSDP gathers the parameters of {module}"),
-    Recognizer(_FSDP1, "_post_backward_hook", "FSDP reduces gradients in backward"),
-    Recognizer(_FSDP1, "_pre_backward_hook", "FSDP gathers parameters for backward"),
-    Recognizer(_FSDP1, "", "FSDP gathers parameters for forward"),
+    Recognizer(_FSDP1, "_post_backward_hook", "FSDP reduces the gradients of {module} in backward"),
+    Recognizer(_FSDP1, "_pre_backward_hook", "FSDP gathers the parameters of {module} for backward"),
+    Recognizer("torch.distributed.fsdp._exec_order_utils", "", "FSDP checks the order of the first forward"),
+    Recognizer("torch.distributed.fsdp._unshard_param_utils", "", "FSDP gathers the full parameters of {module}"),
+    Recognizer(_FSDP1, "", "FSDP gathers the parameters of {module} for forward"),
     Recognizer("torch.distributed._state_dict_utils", "_gather_state_dict", "gathers a full state dict"),
     Recognizer("torch.distributed.checkpoint", "", "distributed checkpoint, which every rank must join"),
     Recognizer("torch.distributed.pipelining", "", "pipeline stages exchange activations or gradients"),
@@ -70,15 +81,25 @@ RECOGNIZERS = (
     Recognizer("torch.nn.modules._functions", "", "SyncBatchNorm shares batch statistics"),
     *(
         Recognizer(f"{package}.{module}", function, meaning)
-        for package in ("lightning.pytorch", "pytorch_lightning")
+        for package in LIGHTNING
         for module, function, meaning in _IN_LIGHTNING
     ),
-    Recognizer("torchmetrics", "", "torchmetrics gathers a metric's state"),
+    Recognizer("torchmetrics", "", "torchmetrics gathers {metric}"),
     Recognizer("accelerate.utils.random", "", "Accelerate shares the random state as a data loader starts"),
     Recognizer(_TRAINER, "evaluation_loop", "Trainer gathers evaluation results"),
     Recognizer(_TRAINER, "_save_checkpoint", "Trainer saves a checkpoint"),
     Recognizer(_TRAINER, "_maybe_log_save_evaluate", "Trainer logs, evaluates or saves after a step"),
     Recognizer(_TRAINER, "get_batch_samples", "Trainer fetches a step's batches and counts their tokens"),
+    Recognizer(_TRAINER, "save_model", "Trainer saves the model"),
+    Recognizer("accelerate.data_loader", "", "Accelerate's data loader shares a batch"),
+    *(
+        Recognizer("accelerate", function, "Accelerate's {function}()")
+        for function in (
+            "gather_for_metrics", "pad_across_processes", "gather_object", "gather", "reduce", "broadcast",
+            "save_state", "load_state", "check_trigger", "main_process_first", "local_main_process_first",
+            "wait_for_everyone",
+        )
+    ),
     *(
         Recognizer(module, function, "part of {function}")
         for module in (_C10D, "rankcheck.distributed.objects")
@@ -107,9 +128,23 @@ def recognize(frames: Sequence[Frame], fingerprint: CollectiveFingerPrint) -> st
         for frame in inside[:1] if rule.innermost else inside:
             fits = frame.module.startswith(rule.module) and rule.function in ("", frame.function)
             if fits and fingerprint.op.startswith(rule.op):
-                module = f'"{fingerprint.module}"' if fingerprint.module else "a module"
-                return rule.meaning.format(module=module, function=frame.function)
+                return rule.meaning.format(function=frame.function, **_labels(fingerprint))
     return ""
+
+
+def _labels(fingerprint: CollectiveFingerPrint) -> dict[str, str]:
+    names = read_names(fingerprint.module)
+    return {
+        "module": f'"{names.module}"' if names.module else "a module",
+        "key": f' as "{names.plain_key}"' if names.key else "",
+        "metric": f"the state {names.metric_state}" if names.state else names.metric_state or "a metric's state",
+    }
+
+
+def describe_purpose(site: SiteRecord, fingerprint: CollectiveFingerPrint) -> str:
+    """Say what a call is for, and when a trainer or autograd made it."""
+    forward = next((f"in the backward of {frame.place}" for frame in site.forward if frame.user), "")
+    return ", ".join(filter(None, [recognize(site.frames, fingerprint), forward, word_phase(site.frames)]))
 
 
 def entry_point(frames: Sequence[Frame]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -20,7 +21,7 @@ from rankcheck.diagnosis.explain.activities import (
     word_op,
     word_position,
 )
-from rankcheck.diagnosis.explain.advice import absent_from_call, advise
+from rankcheck.diagnosis.explain.advice import Advice, Situation, absent_from_call, advise
 from rankcheck.diagnosis.explain.alignment import Shift, find_shift
 from rankcheck.diagnosis.explain.blame import blame, waiting_times
 from rankcheck.diagnosis.explain.devices import word_device_finding
@@ -47,19 +48,39 @@ def explain_finding(evidence: Evidence, finding: Finding) -> Report:
         "id": f"{stable_hash(evidence.job, finding.kind, finding.key, finding.suspects):016x}",
     }
     write = word_device_finding if finding.on_devices else _WRITERS[finding.kind]
-    if finding.is_fault:
-        raised = _exceptions_behind(evidence, finding)
-        shift = None if raised else find_shift(evidence, finding.calls)
-        parts |= {
-            "cause": shift and _cause(evidence, shift),
-            "variables": () if raised else differing_variables(evidence, finding.calls),
-            "advice": () if raised else advise(evidence, finding, shift),
-            "timeline": build_timeline(evidence, finding, shift),
-        }
-        parts |= _cleaning_up(evidence, finding, raised) if raised else write(evidence, finding)
+    if raised := _exceptions_behind(evidence, finding):
+        parts |= _cleaning_up(evidence, finding, raised) | {"timeline": build_timeline(evidence, finding, None)}
+    elif finding.is_fault:
+        parts |= _fault(evidence, finding, write)
     else:
         parts |= write(evidence, finding)
     return Report(processes=_processes(evidence, parts["suspects"]), **parts)
+
+
+def _fault(evidence: Evidence, finding: Finding, write: Callable[[Evidence, Finding], _Parts]) -> _Parts:
+    shift = find_shift(evidence, finding.calls)
+    situation = Situation(evidence, finding, shift)
+    try:
+        advice = advise(situation) or Advice("")
+        blamed = set(advice.suspects or finding.suspects)
+        variables = differing_variables(evidence, finding.calls, situation.sides, blamed, advice.variables)
+    except Exception as error:  # this reads any program's source, and must not cost the user the report
+        advice, variables = Advice(f"There is no advice, because of a bug in rankcheck: {error!r}."), ()
+    suspects = advice.suspects
+    if shift:  # the cause and the advice must blame the same side
+        shift = replace(shift, skipped=set(suspects).isdisjoint(shift.ranks)) if suspects else shift
+        suspects = suspects or (shift.others if shift.skipped else shift.ranks)
+    if finding.kind in (FaultKind.MISSING, FaultKind.TIMEOUT) or not suspects:  # these name the absent
+        suspects = finding.suspects
+    # The headline names a minority only if that is who the rest of the report blames.
+    plain = finding if suspects == finding.suspects else replace(finding, suspects=())
+    return {
+        "suspects": tuple(sorted(suspects)),
+        "cause": shift and _cause(evidence, shift),
+        "variables": variables,
+        "advice": (advice.text,) if advice.text else (),
+        "timeline": build_timeline(evidence, finding, shift),
+    } | write(evidence, plain)
 
 
 def _processes(evidence: Evidence, ranks: tuple[int, ...]) -> tuple[Process, ...]:

@@ -1,0 +1,63 @@
+"""The cause of a fault, and its fix. Each adviser says what evidence it needs, and is silent without it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+
+from rankcheck.diagnosis.explain.advice import arguments, concurrency, gradients, hangs, paths, trainers
+from rankcheck.diagnosis.explain.advice.hangs import absent_from_call
+from rankcheck.diagnosis.explain.advice.situation import Advice, Situation
+from rankcheck.model import FaultKind
+
+__all__ = ["Advice", "Situation", "absent_from_call", "advise"]
+
+_Adviser = Callable[[Situation], Advice | None]
+
+# The first that speaks is heard, so those with the most telling evidence come first.
+_FOR_DIFFERENT_CALLS: tuple[_Adviser, ...] = (
+    concurrency.for_a_call_inside_join,
+    paths.for_a_call_on_some_ranks,
+    concurrency.for_two_threads,
+    trainers.for_the_trainers_state,
+    trainers.for_generation,
+    gradients.for_other_parameters,
+    gradients.for_an_unused_result,
+    paths.for_branches,
+    paths.for_a_detour,
+    gradients.for_a_backward_that_reduced_nothing,
+)
+_ADVISERS: dict[Enum, tuple[_Adviser, ...]] = {
+    FaultKind.MISMATCH: (
+        hangs.for_member_lists,
+        arguments.for_a_transfer,
+        *_FOR_DIFFERENT_CALLS,
+        trainers.for_other_names,
+        trainers.for_a_short_epoch,
+        arguments.for_other_modules,
+        arguments.for_other_models,
+        arguments.for_other_items,
+        paths.for_unequal_counts,
+        arguments.for_a_field,
+    ),
+    FaultKind.MISSING: (hangs.for_a_group_never_made, *_FOR_DIFFERENT_CALLS, paths.for_unequal_counts),
+    FaultKind.DEADLOCK: (
+        hangs.for_a_near_miss,
+        hangs.for_a_ring,
+        hangs.for_a_group_never_made,
+        paths.for_a_call_on_some_ranks,
+        trainers.for_the_trainers_state,
+        paths.for_a_detour,
+        hangs.for_any_cycle,
+    ),
+}
+
+
+def advise(situation: Situation) -> Advice | None:
+    kind = FaultKind.MISMATCH if situation.shift else situation.finding.kind
+    if kind is FaultKind.MISSING and not hangs.has_left_by_choice(situation):
+        return hangs.for_a_killed_rank(situation)
+    if kind is FaultKind.MISSING and not absent_from_call(situation.evidence, situation.finding):
+        return None
+    advisers = (*_FOR_DIFFERENT_CALLS, paths.for_unequal_counts) if situation.shift else _ADVISERS.get(kind, ())
+    return next(filter(None, (adviser(situation) for adviser in advisers)), None)

@@ -1,0 +1,105 @@
+"""Advice for ranks that have left, for waits in a cycle, and for groups that cannot be made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rankcheck._ranks import name_ranks
+from rankcheck.diagnosis.evidence import KILLED, Evidence
+from rankcheck.diagnosis.explain.activities import group_of, word_group
+from rankcheck.diagnosis.explain.advice.situation import SAME_CALLS, Advice, Situation
+from rankcheck.diagnosis.explain.frameworks import recognize
+from rankcheck.diagnosis.find.mismatches import skipped_creation
+from rankcheck.model import CREATE, Finding, Posted
+
+
+def for_member_lists(situation: Situation) -> Advice | None:
+    if situation.fields != ["members"]:
+        return None
+    evidence = situation.evidence
+    rule = "Every rank, member or not, must call new_group for every group, in the same order."
+    if skipped := skipped_creation(evidence, str(situation.finding.key)):
+        frames = [f for f in evidence.frames(next(iter(skipped.values())).site) if f.user]
+        where = f" at {frames[0].place}" if frames else ""
+        return Advice(f"It is likely that {name_ranks(skipped)} skipped the new_group{where}. {rule}")
+    return Advice(f"{rule} Loop over all the groups, and keep the one that holds this rank.")
+
+
+def for_a_killed_rank(situation: Situation) -> Advice | None:
+    finding = situation.finding
+    if situation.evidence.ending(finding.suspects[0], finding.calls[0].call.group) is not KILLED:
+        return None
+    return Advice(
+        "It ended without a Python exception. Look in its log, and in its host's (dmesg), for the out-of-memory "
+        "killer or a crash in native code."
+    )
+
+
+def absent_from_call(evidence: Evidence, finding: Finding) -> bool:
+    return finding.suspects[0] in evidence.absent(finding.calls[0])
+
+
+def has_left_by_choice(situation: Situation) -> bool:
+    """Say whether the missing rank came to the end of its program. Any other ending is its own explanation."""
+    finding = situation.finding
+    ending = situation.evidence.ending(finding.suspects[0], finding.calls[0].call.group)
+    return ending is not None and not ending.exception and ending.how not in ("vanished", "killed")
+
+
+def for_a_group_never_made(situation: Situation) -> Advice | None:
+    if all(call.op != CREATE for _, call in situation.finding.calls[: len(situation.finding.cycle) or 1]):
+        return None
+    return Advice("Every rank must call new_group for every group, in the same order, and not under a condition.")
+
+
+def for_a_near_miss(situation: Situation) -> Advice | None:
+    cycle = _cycle(situation)
+    pairs = zip(cycle, (*cycle[1:], cycle[0]))
+    return next((Advice(text) for one, two in pairs for text in _near_miss(situation.evidence, one, two)), None)
+
+
+def for_a_ring(situation: Situation) -> Advice | None:
+    ops = {call.op for _, call in _cycle(situation)}
+    if ops not in ({"send"}, {"recv"}):
+        return None
+    return Advice(
+        f"Every rank waits in {(op := ops.pop())}, so none reaches its {'recv' if op == 'send' else 'send'}. Use "
+        "batch_isend_irecv, or let even ranks send first and odd ranks receive first."
+    )
+
+
+def for_any_cycle(situation: Situation) -> Advice | None:
+    cycle = _cycle(situation)
+    if len({_framework(situation.evidence, posted) for posted in cycle}) > 1:  # different work, so no slip in group=
+        return Advice(SAME_CALLS)
+    if any(call.is_transfer for _, call in cycle):
+        return None
+    return Advice("Make every rank use its groups in one order, and check that no call lacks its group= argument.")
+
+
+def _cycle(situation: Situation) -> tuple[Posted, ...]:
+    return situation.finding.calls[: len(situation.finding.cycle) or None]
+
+
+def _framework(evidence: Evidence, posted: Posted) -> str:
+    return recognize(evidence.frames(posted.call.site), posted.call.fingerprint)
+
+
+def _near_miss(evidence: Evidence, one: Posted, two: Posted) -> Iterator[str]:
+    a, b = one.call, two.call
+    groups = group_of(evidence, one), group_of(evidence, two)
+    names = f"rank {one.rank} uses the {word_group(groups[0])} and rank {two.rank} the {word_group(groups[1])}"
+    alike = a.op == b.op and _framework(evidence, one) == _framework(evidence, two)
+    if a.op == b.op == CREATE and groups[0].spans == groups[1].spans:
+        yield (
+            "These ranks make the same group under different names. With use_local_synchronization=True, torch "
+            "derives the name from the number of groups that a rank has so far, which must be equal on all members. "
+            "Make this group earlier, or let every rank call new_group without that option."
+        )
+    elif {a.op, b.op} == {"send", "recv"} and a.peer in (two.rank, None) and b.peer in (one.rank, None):
+        if a.group != b.group:
+            yield f"Near miss: the send and the recv would match, but {names}."
+        elif a.tag != b.tag:
+            yield f"Near miss: the same pair, but rank {one.rank} uses tag {a.tag} and rank {two.rank} tag {b.tag}."
+    elif alike and not a.is_transfer and a.group != b.group and one.rank in groups[1].members:
+        yield f"Near miss: both call {a.op}, but {names}. Check the group= argument, and the order of the calls."

@@ -1,0 +1,85 @@
+"""What an adviser is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from rankcheck.diagnosis.evidence import Evidence
+from rankcheck.diagnosis.explain.alignment import Shift
+from rankcheck.diagnosis.explain.detours import Detour, detours_of, find_detours
+from rankcheck.diagnosis.explain.parting import Parting
+from rankcheck.diagnosis.explain.sides import Side, side_at, sides_of
+from rankcheck.fingerprint import CollectiveFingerPrint
+from rankcheck.model import CREATE, FaultKind, Finding, Frame, SiteRecord
+
+SAME_CALLS = "Every rank of a group must make the same calls in the same order."
+
+
+class Advice(NamedTuple):
+    text: str
+    suspects: tuple[int, ...] = ()  # the ranks that the text points at
+    variables: frozenset[str] = frozenset()  # those that decide on what it names
+
+
+@dataclass
+class Situation:
+    evidence: Evidence
+    finding: Finding
+    shift: Shift | None
+
+    @cached_property
+    def fields(self) -> list[str]:
+        return list(dict.fromkeys(difference.field for difference in self.finding.differences))
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        """The ranks at the call that failed."""
+        return sides_of(self.evidence, self.finding)
+
+    @cached_property
+    def pair(self) -> tuple[Side, Side] | None:
+        """The two sides at the first call on which they parted. After a shift, the first made that call."""
+        if self.shift:
+            split, like = self.shift.split, CollectiveFingerPrint(op=self.shift.split.op)
+            one = side_at(self.evidence, self.shift.ranks, split.own, like)
+            two = side_at(self.evidence, self.shift.others, split.other, like)
+            return (one, two) if one and two else None
+        if any(call.is_transfer or call.op == CREATE for _, call in self.finding.calls):
+            return None
+        if self.finding.kind is FaultKind.MISSING:
+            gone = self._departed()
+            return (self.sides[0], gone) if self.sides and gone else None
+        return (self.sides[0], self.sides[1]) if len(self.sides) > 1 else None
+
+    @cached_property
+    def parting(self) -> tuple[Parting, list[Detour]] | None:
+        """Who went past whose call, and the ways by which that can have happened."""
+        if not self.pair or not self.pair[0].path:
+            return None
+        if self.shift or self.finding.kind is FaultKind.MISSING:
+            return (parting := Parting(*self.pair)), detours_of(parting)
+        return find_detours(*self.pair)
+
+    @property
+    def is_one_line(self) -> bool:
+        return len({call.site for _, call in self.finding.calls}) == 1
+
+    def _departed(self) -> Side | None:
+        ending = self.evidence.ending(self.finding.suspects[0], self.finding.calls[0].call.group)
+        side = side_at(self.evidence, self.finding.suspects, 0, CollectiveFingerPrint())
+        if side and ending:
+            side.record = SiteRecord(ending.frames if ending.how == "destroyed" else ())
+        return side
+
+
+def where(frames: Sequence[Frame]) -> str:
+    """Name a line and its caller, unless that only starts the program."""
+    callers = [frame for frame in frames[1:2] if frame.function != "<module>"]
+    return " from ".join(frame.place for frame in (*frames[:1], *callers))
+
+
+def either(words: Sequence[str]) -> str:
+    return " or ".join(dict.fromkeys(words))
