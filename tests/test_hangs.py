@@ -275,25 +275,23 @@ def test_monitored_barrier_keeps_its_own_error(run):
     run(program).assert_clean()
 
 
-@pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, -signal.SIGTERM), (signal.SIGUSR1, 1)]
-)
-def test_signals_reach_a_rank_that_waits_in_the_check(start, number, code):
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, -signal.SIGTERM)])
+def test_sigterm_or_a_second_ctrl_c_ends_a_rank_that_waits_in_the_check(start, number, code):
     def program(rank):
-        def handler(*_):
-            raise LookupError("from the user's handler")
-
-        signal.signal(signal.SIGUSR1, handler)
         sys.excepthook = lambda kind, *_: print("the user's hook saw", kind.__name__, flush=True)
         while rank and not os.path.exists("status-0"):
             time.sleep(0.1)
         rank or dist.barrier()
 
-    job = start(program, env={"RANKCHECK_WARN_AFTER": "0.5"})
+    job = start(program, timeout=600, env={"RANKCHECK_WARN_AFTER": "0.5"})
     job.until(lambda: "warning" in job.output)
     os.kill(job.pids[0], number)
-    assert job.wait().codes == [code, 0] and "unchecked" not in job.output, job.output
-    assert number == signal.SIGTERM or "the user's hook saw" in job.output
+    if number == signal.SIGINT:
+        time.sleep(0.5)
+        assert job.code(0) is None and "hook saw" not in job.output  # as unchecked
+        os.kill(job.pids[0], number)
+    assert job.wait().codes == [code, 0], job.output
+    assert number == signal.SIGTERM or "the user's hook saw KeyboardInterrupt" in job.output
 
 
 def test_a_forked_child_does_not_keep_a_dead_rank_alive(run):

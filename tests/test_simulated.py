@@ -147,3 +147,13 @@ def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped():
     assert "not compared" in devices.job.said["dropping"] and not devices.job.reports
     late = devices.job.sessions[1].engine
     assert late.tally().uncompared + len(list(late.open_calls())) == 500
+
+
+def test_a_relay_that_holds_the_gil_after_its_call_leaves_the_job_checked():
+    call, wait = (*STEP[:-1], 0), ("wait", 0)
+    job = Simulation(
+        [range(40)], [[STEP, call, ("sleep", 0.5), wait, STEP]] + [[STEP, ("sleep", 1.5), STEP, STEP]] * 39
+    )
+    job.run(1.3).frozen.add(0)
+    job.run(25).frozen.clear()
+    assert set(job.run().endings.values()) == {"done"} and not job.said and not job.reports

@@ -4,8 +4,9 @@ from rankcheck.capture.endings import came_from_a_signal_handler, describe_endin
 from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
 from rankcheck.capture.instructions import standing_of, synchronizing_threads
 from rankcheck.capture.labels import label, labels_by_thread
+from rankcheck.capture.recursion import headroom
 from rankcheck.capture.sites import Sites
-from rankcheck.capture.threads import survey_threads
+from rankcheck.capture.threads import is_waiting_to_exit, survey_threads
 from rankcheck.capture.variables import Describer, scopes_of
 
 __all__ = [
@@ -14,7 +15,9 @@ __all__ = [
     "came_from_a_signal_handler",
     "describe_ending",
     "for_reading",
+    "headroom",
     "is_from_backend",
+    "is_waiting_to_exit",
     "label",
     "labels_by_thread",
     "main_stack",

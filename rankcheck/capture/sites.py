@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
 from rankcheck.capture.autograd import find_tracer
 from rankcheck.capture.frames import describe_frames, for_reading, threads_in_backward, walk
 from rankcheck.capture.names import find_readers, read_from
+from rankcheck.capture.recursion import headroom
 from rankcheck.capture.thread_starts import note_thread_starts, thread_of
 from rankcheck.model import Site
 
@@ -29,7 +31,10 @@ class Sites:
             stack += (id(frame.f_code), frame.f_lasti)
             frame = frame.f_back
         known = self._by_stack.get(tuple(stack))
-        return known[0] if known else self._learn(tuple(stack), list(walk(start)), True)
+        if known:
+            return known[0]
+        with headroom():
+            return self._learn(tuple(stack), list(walk(start)), True)
 
     def borrowed(self, start: FrameType | None, comparable: bool) -> tuple[Site, int] | None:
         """Continue a stack that has no user's frame with that of the thread in backward(), if one is."""
@@ -57,6 +62,8 @@ class Sites:
         site.identify = _identifier(site, frames)
         site.thread, started = thread_of(frames)
         site.started = for_reading(started)
+        # Calls through C count towards the limit too, so a stack a third as deep may be close to it.
+        site.is_deep |= 3 * len(frames) > sys.getrecursionlimit()
         self._by_stack[stack] = site, [frame.f_code for frame in frames]  # kept alive, so that their ids hold
         return site
 

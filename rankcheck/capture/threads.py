@@ -14,7 +14,17 @@ from rankcheck.capture.frames import is_users, module_of, walk
 from rankcheck.model import ASYNC, BACKWARD, OPEN, Call, Site, Wait
 
 _EXECUTOR = "concurrent.futures.thread"
-_SAME_FRAME_DOUBT = 1.0
+_SAME_FRAME_DOUBT = 1.0  # a thread that has not run for this long at that place is waiting there
+# Any other thread may make the call that breaks a cycle. Those of these modules cannot, unless they run user code.
+_HOUSEKEEPERS = tuple(f"{module}." for module in (
+    "torch.utils.data", "torchdata", "multiprocessing.queues", "multiprocessing.resource_sharer",  # data loaders
+    "torch._inductor", "torch.distributed.elastic", "torch.distributed.checkpoint.filesystem",
+    "tqdm", "rich", "logging.handlers", "huggingface_hub",
+    "tensorboard", "tensorboardX", "wandb", "mlflow", "comet_ml", "clearml", "neptune", "aim", "sentry_sdk",
+    "opentelemetry", "prometheus_client", "pytest_timeout", "execnet", "debugpy", "pydevd", "_pydevd_bundle",
+))  # fmt: skip
+_AT_EXIT = (("threading", "_shutdown"), ("multiprocessing.util", "_exit_function"))
+_HOUSEKEEPING_NAMES = ("fsspecIO",)  # event loops, whose frames do not show whose they are
 
 
 class Threads(NamedTuple):
@@ -44,14 +54,20 @@ def _survey_threads(
             continue
         if ident in callers and (wait := _wait_in_cpp(calls, ident, top, now)):
             found.waits.append(wait)
-        elif (
-            ident in callers
-            or (thread and not thread.daemon)
-            or isinstance(thread, threading.Timer)
-            or _runs_the_program(last_site, top)
-        ):
+        elif ident in callers or not _never_communicates(thread, top) or _runs_the_program(last_site, top):
             found.free[ident] = name
     return found
+
+
+def _never_communicates(thread: threading.Thread | None, top: FrameType) -> bool:
+    """Recognise a library's housekeeping thread by the function that it started in."""
+    if thread is threading.main_thread():
+        return False
+    modules = [module for frame in walk(top) if (module := module_of(frame)) != "threading"]
+    if isinstance(thread, threading.Timer):
+        modules.append(getattr(thread.function, "__module__", None) or "")
+    owner = f"{modules[-1]}." if modules else ""
+    return owner.startswith(_HOUSEKEEPERS) or bool(thread and thread.name in _HOUSEKEEPING_NAMES)
 
 
 def _runs_the_program(last_site: Site | None, top: FrameType) -> bool:
@@ -103,3 +119,8 @@ def _is_where_it_was_made(call: Call, top: FrameType) -> bool:
         return False
     frames = call.site.frames if top.f_code.co_name == BACKWARD else call.site.frames[:1]
     return any((frame.file, frame.line) == (top.f_code.co_filename, top.f_lineno) for frame in frames)
+
+
+def is_waiting_to_exit(thread: int) -> bool:
+    """Say whether a main thread has left the program, and waits for other threads or for child processes."""
+    return any((module_of(f), f.f_code.co_name) in _AT_EXIT for f in walk(sys._current_frames().get(thread)))

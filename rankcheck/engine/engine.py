@@ -73,6 +73,7 @@ from rankcheck.settings import Settings
 
 _ALERT_SECONDS = 0.3  # after a question, a second one or a verdict is likely to follow
 _TIDY_SECONDS = 0.25
+_MAX_REFUSALS = 8  # remembered for each group; the first that only some ranks had ends its checking
 _BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
 
 
@@ -224,6 +225,9 @@ class Engine:
         log.move(call, FORWARD)
         return False
 
+    def release(self, call: Call) -> None:
+        self._log.move(call, RELEASE)
+
     def received_from(self, call: Call, source: int | None) -> None:
         """Say which global rank a receive from any source took its data from."""
         self._transfers.received_from(call, source)
@@ -236,6 +240,13 @@ class Engine:
         caller.failed = True
         self.investigate(call)
 
+    def backend_error_stands(self, call: Call, was_refused: bool) -> None:
+        """Note that the program gets the backend's error. A call that `was_refused` does not count in the backend."""
+        call.has_failed = True
+        if was_refused:
+            call.group.refused = (*call.group.refused[-_MAX_REFUSALS:], (call.channel.id, call.sequence))
+            self._log.move(call, COMPLETE)
+
     def investigate(self, call: Call) -> None:
         self._watchdog.want(True, call.group.members)
 
@@ -246,12 +257,6 @@ class Engine:
 
     def join_launch(self, launch: Launch, before: Mark, after: Mark) -> None:
         self._launches.join(launch, after.stream, (before, after))
-
-    def join_launch_later(self, launch: Launch) -> None:
-        self._launches.join_later(launch)
-
-    def backward_ended(self) -> None:
-        self._launches.backward_ended()
 
     def drop_launch(self, launch: Launch) -> None:
         self._launches.drop(launch)
@@ -281,6 +286,12 @@ class Engine:
                 call.own_timeout = seconds
         caller.brief = seconds is not None and seconds < _BRIEF_SECONDS
         caller.waits_for = call
+
+    def begin_unseen_wait(self, call: Call) -> None:
+        """Note a wait whose end is seen only if it succeeds. If it fails, the program has had its error."""
+        call.is_awaited_unseen = True
+        if call.stopped_by and call.group.broken_by and not call.completed:
+            self._verdicts.delivered(call.stopped_by)
 
     def is_in_brief_wait(self, thread: int) -> bool:
         return self._log.caller(thread).brief
@@ -313,8 +324,8 @@ class Engine:
         """The report of a fault that concerns this rank, and that has not been raised on it."""
         return self._verdicts.pending_error
 
-    def error_raised(self) -> None:
-        self._verdicts.pending_error = None
+    def error_raised(self, report: Report) -> None:
+        self._verdicts.delivered(report)
 
     def waive(self) -> None:
         self._verdicts.waive()
@@ -411,6 +422,9 @@ class Engine:
     def awaited_calls(self) -> list[Call]:
         return list(self._log.awaited())
 
+    def has_called(self, thread: int) -> bool:
+        return thread in self._log.callers
+
     def last_call(self) -> Call | None:
         return self._log.history[-1] if self._log.history else None
 
@@ -469,6 +483,8 @@ class Engine:
         elif command.kind is CommandKind.UNWRAP:
             if group := self._groups.live.get(command.group):
                 self.remove_group(group, Ending("unwrapped"))
+                if command.reason:
+                    self.effects.append(Say("unwrapped", command.reason))
         elif command.rank in (None, self._context.rank):
             turn = (command.channel, command.sequence)
             for call in [call for call in self._log.open.values() if (call.channel.id, call.sequence) == turn]:

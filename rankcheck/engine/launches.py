@@ -41,7 +41,6 @@ class Launches:
         self._pending: dict[int, Launch] = {}  # by serial, oldest first
         self._last: dict[int, int] = {}  # by communicator
         self._awaited: dict[int, dict[int, int]] = {}  # by stream and communicator: the last that it waits for
-        self._joined_later: list[Launch] = []
         self._asked_up_to = 0  # the newest launch that the device has been asked about
         self._is_asking = False
 
@@ -69,15 +68,6 @@ class Launches:
         launch.awaited, launch.joined = True, marks
         awaited = self._awaited.setdefault(stream, {})
         awaited[launch.communicator_id] = max(launch.serial, awaited.get(launch.communicator_id, 0))
-
-    def join_later(self, launch: Launch) -> None:
-        """Note a launch that its stream will wait for, unseen, when the present backward pass ends."""
-        self._joined_later.append(launch)
-
-    def backward_ended(self) -> None:
-        while self._joined_later:
-            launch = self._joined_later.pop()
-            self.join(launch, launch.start.stream)
 
     def drop(self, launch: Launch) -> None:
         self._pending.pop(launch.serial, None)
@@ -148,10 +138,8 @@ class Launches:
         return shown
 
     def awaited_by(self, stream: int) -> list[Launch]:
-        """Return, oldest first, what a host that synchronizes with this stream outside backward() waits for."""
-        later = (launch.serial for launch in self._joined_later if launch.start.stream == stream)
-        serials = {*self._awaited.get(stream, {}).values(), *later}
-        return [self._pending[serial] for serial in sorted(serials) if serial in self._pending]
+        """Return what a host that synchronizes with this stream waits for."""
+        return [self._pending[serial] for serial in self._awaited.get(stream, {}).values() if serial in self._pending]
 
     def _newest(self) -> int:
         return next(reversed(self._pending), 0)

@@ -19,7 +19,7 @@ class Verdict:
     round: tuple[int, int] | None = None  # this collective is stopped, on ranks that come to it later too
     calls: tuple[tuple[int, int], ...] = ()  # these (rank, serial) are stopped
     groups: tuple[int, ...] = ()  # these refuse all further calls
-    ends_job: bool = False
+    ends_job: bool = False  # wrong data may have spread, so no rank may go on
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def reach_verdict(finding: Finding, evidence: Evidence, latest: Report | None) -
         return Verdict(report, True, None if calls else (first.channel, first.sequence), calls)
     # When the peer of a send has left, the other pairs of that group are none the worse.
     groups = () if calls and kind is FaultKind.MISSING else tuple({call.group for _, call in finding.calls})
-    return Verdict(report, calls=calls, groups=groups, ends_job=watch and kind is not FaultKind.TIMEOUT)
+    return Verdict(report, calls=calls, groups=groups, ends_job=watch and kind is FaultKind.MISMATCH)
 
 
 def command_for(finding: Finding) -> Command:
@@ -69,6 +69,11 @@ def command_for(finding: Finding) -> Command:
     reason = ""
     if kind is CommandKind.STAND_DOWN:
         reason = f"the helper's messages are not getting through to or from {name_ranks(finding.suspects)}"
+    elif kind is CommandKind.UNWRAP and finding.suspects:
+        reason = (
+            f"a group is no longer checked: the backend refused {name_ranks(finding.suspects)} a call that it took "
+            "from others, so their calls cannot be paired by counting"
+        )
     return Command(kind, call.group, call.channel, call.sequence, rank if call.is_transfer else None, reason)
 
 

@@ -15,17 +15,7 @@ from rankcheck.engine.effects import Snapshot
 from rankcheck.engine.groups import Groups
 from rankcheck.engine.launches import Launches
 from rankcheck.engine.roster import Roster
-from rankcheck.model import (
-    BLOCKING,
-    DEFAULT_STREAM,
-    DISPUTED,
-    OPEN,
-    Call,
-    DeviceWait,
-    Heard,
-    RankState,
-    Wait,
-)
+from rankcheck.model import BLOCKING, DEFAULT_STREAM, DISPUTED, OPEN, Call, DeviceWait, Heard, RankState, Wait
 
 SURVEYED_HISTORY = 64  # calls in a detailed answer; more would make a survey of 64 ranks slow
 _QUEUEING_DOUBT = 30.0  # handing a call to the device may be slow, without waiting for any peer
@@ -58,6 +48,7 @@ class Snapshots:
         """Return this rank's state: in detail, if some `history` is asked for."""
         log, roster, now = self._log, self._roster, self._context.now
         current = {call.serial: call for call in self._oldest_open()}
+        current |= {c.serial: c for c in log.history if c.is_awaited_unseen and not (c.completed or c.stopped_by)}
         callers, waits, free_threads = {}, [], []
         for thread, caller in list(log.callers.items()):
             call = caller.waits_for
@@ -115,11 +106,16 @@ class Snapshots:
         )
 
     def _oldest_open(self) -> Iterable[Call]:
-        shown = Counter[tuple[int, str]]()
+        """Yield each channel's oldest calls, finished or not, and the last that ended without being compared."""
+        shown = Counter[tuple[int, str, bool]]()
+        last_completed = {}
         for call in self._log.open.values():
-            shown[key := (call.channel.id, call.status)] += 1
+            shown[key := (call.channel.id, call.status, call.completed)] += 1
             if shown[key] <= _MAX_OPEN_SHOWN or call.request.is_transfer:
                 yield call
+            elif call.completed:
+                last_completed[call.channel] = call
+        yield from last_completed.values()
 
     def _heard(self, call: Call) -> Iterable[Heard]:
         if call.status not in (OPEN, DISPUTED) or call.request.is_transfer:

@@ -54,6 +54,7 @@ class Verdicts:
         self._deferred: deque[Callable[[], None]] = deque()
         self._stopped_rounds: dict[tuple[int, int], Report] = {}
         self._published: dict[str, Report] = {}
+        self._delivered: dict[str, None] = {}  # by the report's id
         self._fatal: list[tuple[float, Report]] = []
         self._interrupting: set[Group] = set()
         self._stopped_at = 0.0
@@ -117,6 +118,11 @@ class Verdicts:
             self._terminating = True
             self._context.effects.append(Terminate())
 
+    def delivered(self, report: Report) -> None:
+        """The program has had an error for this fault, ours or the backend's, and decides for itself from here on."""
+        remember(self._delivered, report.id, None, _MAX_REMEMBERED)
+        self.pending_error = None
+
     def waive(self) -> None:
         """The program has aborted a group, so it is dealing with the fault itself."""
         self.pending_error, self._unwakeable = None, False
@@ -150,10 +156,15 @@ class Verdicts:
             if verdict.ends_job or group.id in verdict.groups:
                 group.broken_by = report
         serials = {serial for rank, serial in verdict.calls if rank == self._context.rank}
-        for call in {*self._log.open.values(), *self._log.awaited(), *self._launches.calls()}:
+        unfinished = (call for call in self._log.history if call.is_awaited_unseen and not call.completed)
+        stopped = []
+        for call in {*self._log.open.values(), *self._log.awaited(), *self._launches.calls(), *unfinished}:
             named = call.serial in serials or (call.channel.id, call.sequence) == verdict.round
             if (named or verdict.ends_job or call.group.id in verdict.groups) and not call.stopped_by:
                 self._stop(call, report, verdict)
+                stopped.append(call)
+        if report.id in self._delivered or any(map(_gets_backends_error, stopped)):
+            self.delivered(report)
         if self._queue:
             self._publish(self._queue[0])
         while self._deferred and not self._queue:
@@ -182,3 +193,8 @@ class Verdicts:
         if group not in self._interrupting:
             self._interrupting.add(group)
             self._context.effects.append(Interrupt(group, interrupted))
+
+
+def _gets_backends_error(call: Call) -> bool:
+    """An unseen wait that has not succeeded has failed, or will when it is woken."""
+    return call.has_failed or (call.is_awaited_unseen and not call.completed)

@@ -25,11 +25,12 @@ from rankcheck.helper.rendezvous import WORLD, Decision, Rendezvous
 from rankcheck.helper.survey import Results, Surveys, patience
 from rankcheck.helper.tcp import TcpTransport, greeting
 from rankcheck.helper.transport import GUEST, WELCOME, Events, Message, Transport
-from rankcheck.helper.tree import WIDTH, Route, family
+from rankcheck.helper.tree import MAX_DIRECT, WIDTH, Route, family
 
 __all__ = [
     "GUEST",
     "LOOPBACK",
+    "MAX_DIRECT",
     "MAX_ROUNDS",
     "WELCOME",
     "WIDTH",

@@ -86,6 +86,7 @@ class Group:
 
     checked = True
     ending: Ending | None = None
+    refused: tuple[tuple[int, int], ...] = ()
     broken_by: Report | None = None  # after this fault it refuses every call
 
     def __init__(self, number: int, name: str, members: Sequence[int], rank: int, timeout: float | None) -> None:
@@ -107,7 +108,7 @@ class Group:
     def record(self) -> GroupRecord:
         named = list(self.channels.items())
         collectives = tuple(channel.id for name, channel in named if name != CREATE and "/" not in name)
-        return GroupRecord(self.name, self.spans, self.ending, collectives)
+        return GroupRecord(self.name, self.spans, self.ending, collectives, self.refused)
 
 
 class Call:
@@ -124,6 +125,8 @@ class Call:
     detail: bytes | None = None  # the fingerprint with its splits
     own_timeout: float | None = None
     launch: Launch | None = None
+    is_awaited_unseen = False  # by C++, which raises the backend's own error if the call fails
+    has_failed = False  # the program has had the backend's error for it
     has_future = False  # so a callback may make further calls when it ends
 
     def __init__(
@@ -179,6 +182,7 @@ class Call:
             tag=self.request.tag,
             offered=self.offered,
             has_future=self.has_future,
+            awaited_unseen=self.is_awaited_unseen,
             heard=(self.counterpart,) if self.counterpart else tuple(heard),
             handling=self.handling,
             launch=self.launch.record() if self.launch and not self.completed else None,

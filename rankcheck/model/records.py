@@ -47,6 +47,7 @@ class GroupRecord:
     spans: Spans
     ending: Ending | None = None
     channels: tuple[int, ...] = ()  # those of its collectives
+    refused: tuple[tuple[int, int], ...] = ()  # the last collectives that the backend refused: (channel, sequence)
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -102,6 +103,8 @@ class CallRecord:
     heard: tuple[Heard, ...] = ()
     handling: Ending | None = None
     launch: LaunchRecord | None = None
+    awaited_unseen: bool = False  # C++ has begun to wait for it, and is still waiting or has raised
+    predicted: bool = False  # it repeats an earlier call, so the other ranks may have made it without a word
 
     @cached_property
     def fingerprint(self) -> CollectiveFingerPrint:

@@ -20,6 +20,7 @@ class Site:
     started: tuple[Frame, ...] = ()  # the user's lines that did so
     # Set only if a frame of this site can tell one call from another. Gives the call's own site, and its found labels.
     identify: Callable[[FrameType | None], tuple[Site, str | None]] | None = None
+    is_deep = False  # it may be near the recursion limit
 
     def __init__(self, frames: tuple[Frame, ...], comparable: bool = True, forward: tuple[Frame, ...] = ()) -> None:
         self.frames = frames

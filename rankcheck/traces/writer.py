@@ -10,17 +10,7 @@ from typing import Any
 
 from rankcheck._console import say
 from rankcheck._records import pack
-from rankcheck.model import (
-    BLOCKING,
-    DISPUTED,
-    OPEN,
-    Call,
-    CallsiteDivergence,
-    Frame,
-    Observer,
-    RankState,
-    Status,
-)
+from rankcheck.model import BLOCKING, DISPUTED, OPEN, Call, CallsiteDivergence, Frame, Observer, RankState, Status
 from rankcheck.traces.format import Event, Header, save_trace
 
 MAX_BYTES = 1 << 20  # of events; then the file starts again from a snapshot

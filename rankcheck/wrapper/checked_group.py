@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from threading import get_ident
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from rankcheck.capture import describe_ending, is_from_backend, labels_by_thread
+from rankcheck.capture import came_from_a_signal_handler, describe_ending, headroom, is_from_backend, labels_by_thread
 from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.model import (
     ASYNC,
@@ -38,6 +39,8 @@ _MAX_REQUESTS = 512  # kept for one group; a program whose shapes never repeat w
 class CheckedGroup:
     """The base of both adapters' groups. They describe a call as a `Request`, and `run` checks and forwards it."""
 
+    _waits_ignore_signals = False  # as a wait in C++ does: the handler runs when the call has ended
+
     def __init__(self, session: Session, key: str, name: str, members: Sequence[int], timeout: float | None) -> None:
         """The members of one group find each other by `key`. `name` is for reports."""
         self.session = session
@@ -61,8 +64,22 @@ class CheckedGroup:
         self, request: Request, frame: FrameType | None, forward: Callable[..., _Result], *arguments: Any
     ) -> tuple[_Result, Call | None]:
         """Check a call made from `frame`, then forward it. The `Call` is None if it went unchecked."""
-        held = self._check(request, frame, forward, arguments) if self.group.checked else None
-        if held is None:
+        session, site = self.session, None
+        if self.group.checked:
+            try:
+                site = session.sites.at(frame)
+            except Exception as failure:
+                session.survive(failure)
+        if site and site.is_deep:
+            with headroom():
+                return self._run(request, site, frame, forward, arguments)
+        return self._run(request, site, frame, forward, arguments)
+
+    def _run(
+        self, request: Request, site: Site | None, frame: FrameType | None, forward: Callable[..., Any], arguments: Any
+    ) -> tuple[Any, Call | None]:
+        held = site and self._check(request, site, frame, forward, arguments)
+        if not held:
             self.session.refuse_if_required()
             return forward(*arguments), None
         call, engine = held.call, self._engine
@@ -72,11 +89,11 @@ class CheckedGroup:
             if request.op == MONITORED_BARRIER:  # it blocks inside `forward`
                 self._give_way(call)
                 engine.begin_wait(call, call.thread, call.time, request.timeout or 0)
-            result: Any = held.result if held.made else forward(*arguments)
+            result = held.result if held.made else forward(*arguments)
         except Exception as error:
             if call.launch:
                 self._devices.failed(call.launch)
-            self._backend_failed(call, error, waiting=request.op == CREATE or is_from_backend(error))
+            self._backend_failed(call, error, request.op == CREATE or is_from_backend(error), is_forwarding=True)
             raise
         finally:
             engine.end_wait(call.thread)
@@ -85,7 +102,22 @@ class CheckedGroup:
             self._devices.launched(call.launch, request.manner is not ASYNC and not request.is_transfer)
         if self._observers.forwarded:
             self._tell(self._observers.forwarded, call)
+        if held.interruption:
+            self._interrupted(call, held.interruption, result)
         return result, call
+
+    def _interrupted(self, call: Call, interruption: BaseException, result: Any) -> NoReturn:
+        """Raise a signal handler's exception at the point where it would have come unchecked."""
+        self.session.keeps = result
+        try:
+            if self._waits_ignore_signals and call.request.manner is BLOCKING:
+                self._finish(call, result)
+        finally:
+            raise interruption
+
+    def _finish(self, call: Call, result: Any) -> None:
+        """Wait for a blocking call, given what the backend returned for it. One with no handle has ended."""
+        self.completed(call)
 
     def wait(self, call: Call, seconds: float | None, wait: Callable[..., _Result], *arguments: Any) -> _Result:
         """Make the backend's own wait for a call, as an edge in the wait-for graph."""
@@ -101,6 +133,16 @@ class CheckedGroup:
         result = self._block(call, seconds, wait, arguments)
         self.completed(call)
         return result
+
+    def wait_unseen(self, call: Call) -> Callable[[], None]:
+        """Note that C++ is about to wait for a call. Return what to call if that wait succeeds.
+
+        If it fails, the program gets the backend's own error.
+        """
+        if launch := call.launch:
+            return partial(self._devices.joined, launch, self._devices.before_wait(call, launch))
+        self._engine.begin_unseen_wait(call)
+        return partial(self.completed, call)
 
     def _block(self, call: Call, seconds: float | None, wait: Callable[..., _Result], arguments: Any) -> _Result:
         engine, thread = self._engine, get_ident()
@@ -168,13 +210,12 @@ class CheckedGroup:
                 engine.remove_group(self.group, ending)
 
     def _check(
-        self, request: Request, frame: FrameType | None, forward: Callable[..., Any], arguments: tuple[Any, ...]
+        self, request: Request, site: Site, frame: FrameType | None, forward: Callable[..., Any], arguments: Any
     ) -> HeldCall | None:
-        session, engine, thread, call = self.session, self._engine, get_ident(), None
+        session, engine, thread, held = self.session, self._engine, get_ident(), None
         if thread in session.held:
             self._catch_up(session.held.pop(thread))
         try:
-            site = session.sites.at(frame)
             names = None
             if labels_by_thread or site.is_orphan or site.identify or self._name_sites:
                 site, names = self._name(request, site, frame)
@@ -188,21 +229,47 @@ class CheckedGroup:
             if self._observers.began and not call.stopped_by:
                 self._tell(self._observers.began, call, arguments)
             self._hold(call)
-            session.held.pop(thread, None)
         except BaseException as failure:
-            engine.end_wait(thread)
-            if call:
-                self._give_way(call)
-            if not isinstance(failure, Exception):
-                raise
-            session.survive(failure)
-            session.held.pop(thread, None)
-            return None
+            if not (held and self._ride_out(held, failure)):
+                engine.end_wait(thread)
+                session.held.pop(thread, None)
+                if held:
+                    self._give_way(held.call)
+                if not isinstance(failure, Exception):
+                    raise
+                session.survive(failure)
+                return None
+        session.held.pop(thread, None)
+        call = held.call
         if call.stage is WITHHELD and call.stopped_by:
             engine.end_wait(thread)
             self._give_way(call)
-            raise session.desync_error(call.stopped_by)
+            ours = session.desync_error(call.stopped_by)
+            raise held.interruption or ours
         return held
+
+    def _ride_out(self, held: HeldCall, failure: BaseException) -> bool:
+        """Go on with a hold in which a signal handler has raised. The other ranks count on this call, on this data.
+
+        Say whether it was that. A second Ctrl-C gives the call up, and with it the checking.
+        """
+        call = held.call
+        while not isinstance(failure, Exception) or came_from_a_signal_handler(failure):
+            if held.interruption and isinstance(failure, KeyboardInterrupt):
+                with self.session.locked() as engine:
+                    engine.stand_down(f"rank {self.session.rank} was interrupted in {call.request.op}")
+                raise failure
+            held.interruption = held.interruption or failure
+            try:
+                with self.session.locked() as engine:
+                    engine.begin_wait(call, call.thread, call.time, None)
+                    if not (self._waits_ignore_signals and call.request.manner is BLOCKING):
+                        engine.release(call)
+                self._hold(call)
+                return True
+            except BaseException as another:
+                failure = another
+        return False
 
     def _hold(self, call: Call) -> None:
         session, engine, request = self.session, self._engine, call.request
@@ -222,7 +289,7 @@ class CheckedGroup:
         try:
             self._hold(call)
             if not call.stopped_by and call.request.op not in (CREATE, MONITORED_BARRIER) and not call.group.ending:
-                held.result, held.made = held.forward(), True
+                held.result, held.made = held.forward(*held.arguments), True
                 self.session.keeps = held.result
         finally:
             self._engine.end_wait(call.thread)
@@ -257,7 +324,7 @@ class CheckedGroup:
             self._handled = key, describe_ending("handling", error)
         return self._handled[1] if self._handled[1].exception else None
 
-    def _backend_failed(self, call: Call, error: Exception, waiting: bool) -> None:
+    def _backend_failed(self, call: Call, error: Exception, waiting: bool, is_forwarding: bool = False) -> None:
         """Raise a report if there is one behind the backend's error. Otherwise that error stands."""
         session, op, thread = self.session, call.request.op, get_ident()
         self._give_way(call)
@@ -274,6 +341,10 @@ class CheckedGroup:
             if call.request.is_transfer and not explained:
                 # The backend has refused it, so our pairing of later sends and receives would be off.
                 engine.stand_down(f"the backend refused a {op} on rank {session.rank}")
+            if not call.stopped_by:
+                engine.backend_error_stands(
+                    call, is_forwarding and not (explained or suspicious) and op != MONITORED_BARRIER
+                )
         if call.stopped_by:
             ours = session.desync_error(call.stopped_by)
             if op != MONITORED_BARRIER:

@@ -11,7 +11,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -74,6 +73,7 @@ class Session:
         self.listing: Listing | None = None
         self.id = 0  # of the rendezvous that covered every rank
         self.closed = False
+        self.has_interrupted = False
         self._effects = self.engine.effects
         self._carrying_out = threading.RLock()
         self._changed = threading.Condition(self.lock)
@@ -284,7 +284,7 @@ class Session:
 
     def desync_error(self, report: Report) -> DesyncError:
         """Return the exception for a report, which then counts as delivered to this rank."""
-        self.engine.error_raised()
+        self.engine.error_raised(report)
         error = self.error(ERROR_FOR_KIND[report.kind], report.summary())
         error.report = report
         return error
@@ -350,6 +350,7 @@ class Session:
             case Say(topic, text):
                 self.say_once(topic, text)
             case Interrupt(group):
+                self.has_interrupted = True
                 return group.interrupt()
             case Deliver(peer, note):
                 self.observers.deliver(peer, note)
@@ -365,11 +366,13 @@ class Session:
 
 
 class HeldCall:
-    """A call that its thread is held in, or was when a signal came, with the means to make it."""
+    """A call that its thread is held in, with the means to make it should a signal handler make another."""
 
     made = False  # by a later call of its thread, which a signal handler made
     result: Any = None
+    interruption: BaseException | None = None  # what a signal handler has raised meanwhile
 
     def __init__(self, call: Call, forward: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.call = call
-        self.forward = partial(forward, *arguments)
+        self.forward = forward
+        self.arguments = arguments

@@ -15,9 +15,9 @@ from threading import get_ident
 from typing import Any
 
 from rankcheck._console import say
-from rankcheck.capture import describe_ending, module_of, walk
+from rankcheck.capture import describe_ending, is_waiting_to_exit, module_of, walk
 from rankcheck.engine import Engine
-from rankcheck.model import DISPUTED, Ending
+from rankcheck.model import DISPUTED, Ending, Observer
 from rankcheck.report import Report
 from rankcheck.wrapper.outcomes import note_outcome
 from rankcheck.wrapper.process import exit_now
@@ -53,6 +53,11 @@ def leave(session: Session, how: str, error: BaseException | None, patient: bool
             session.deliver()
     finally:
         session.close()
+    if ending and ending.from_backend and session.has_interrupted:
+        say(
+            f"rank {session.rank}'s error about a closed connection is no network fault: rankcheck closed it, "
+            "to end a wait that the fault in its report had left stuck"
+        )
     tally = engine.tally()
     _after_a_fault |= tally.has_broken_group
     if tally.uncompared and not engine.latest_report:
@@ -115,15 +120,65 @@ def _ask_who_failed(engine: Engine) -> bool:
     return True
 
 
+class _KeptAlive(Observer):
+    """Notices a rank that has raised, but that a thread or a child process keeps from exiting."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._is_child = _is_multiprocessing_child()
+        self._noticed_at = 0.0
+        self._earlier: Report | None = None
+
+    def tick(self, now: float) -> None:
+        session, engine = self._session, self._session.engine
+        if not self._noticed_at and (error := self._uncaught_error()):
+            self._noticed_at, self._earlier = now, engine.latest_report
+            ending = describe_ending("exited", error)
+            with session.locked():
+                engine.begin_leaving(ending)
+        report = engine.latest_report
+        is_missed = self._noticed_at and report and report is not self._earlier and session.rank in report.suspects
+        if is_missed and session in _running and is_waiting_to_exit(_main_thread()):
+            session.deliver()
+            session.process.terminate()
+
+    def _uncaught_error(self) -> BaseException | None:
+        main, error = _main_thread(), _child_error or getattr(sys, "last_value", None)
+        if not (error or self._is_child) or not is_waiting_to_exit(main):
+            return None
+        if any(
+            thread.ident != main and self._session.engine.has_called(thread.ident or 0)
+            for thread in threading.enumerate()
+        ):
+            return None  # that thread may be the one that trains
+        handled = sys._current_exceptions().get(main)  # a multiprocessing child waits inside its `finally`
+        error = error or (handled[1] if isinstance(handled, tuple) else handled)
+        return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def _main_thread() -> int:
+    return threading.main_thread().ident or 0
+
+
+def _has_children_to_wait_for() -> bool:
+    processes = sys.modules.get("multiprocessing")
+    return any(not child.daemon for child in processes.active_children()) if processes else False
+
+
+def _is_multiprocessing_child() -> bool:
+    return bool((processes := sys.modules.get("multiprocessing")) and processes.parent_process())
+
+
 def leave_at_exit(session: Session) -> None:
     global _registered_in
     _running.add(session)
+    session.observe(_KeptAlive(session))
     if _registered_in == os.getpid():
         return
     _registered_in = os.getpid()
     # Finalizers run after the program's own atexit handlers, which may still make calls.
     weakref.finalize(_at_exit, _at_exit)
-    if (processes := sys.modules.get("multiprocessing")) and processes.parent_process():
+    if _is_multiprocessing_child():
         from multiprocessing.util import Finalize
 
         Finalize(None, _as_a_child_ends, exitpriority=-1000)
@@ -146,8 +201,10 @@ def _noting_a_childs_error(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _at_exit() -> None:
     error = _child_error or getattr(sys, "last_value", None)
-    unraised = [leave(session, "exited", error) for session in list(_running)]
-    if any(unraised):
+    sessions = list(_running)
+    unraised = [leave(session, "exited", error) for session in sessions]
+    is_missed = any((report := s.engine.latest_report) and s.rank in report.suspects for s in sessions)
+    if any(unraised) or (error and is_missed and _has_children_to_wait_for()):
         exit_now()
     if _after_a_fault:  # a backend's destructor may wait for a call that will never end
         with contextlib.suppress(ValueError):

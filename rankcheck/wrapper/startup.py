@@ -58,7 +58,7 @@ class Startup:
         except Exception as error:
             self._failure = _word_failure(session, error)
 
-    def complete(self, why_absent: str, all_have_come: bool = False) -> int | None:
+    def complete(self, why_absent: str, all_have_come: bool = False, quietly: bool = False) -> int | None:
         """Return the rendezvous's id, or None if the members go unchecked, which one of them has then said."""
         session = self._session
         decision = Decision(session.rank, refusal=self._failure)
@@ -75,6 +75,8 @@ class Startup:
             with session.guard():
                 self._begin()
             return decision.id
+        if quietly:
+            return None
         note_outcome("off", text=decision.refusal)
         if session.settings.required:
             message = f"rankcheck: RANKCHECK_REQUIRED is set, and the job cannot be checked: {decision.refusal}"

@@ -8,10 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
-from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name
+from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name, work_of
 from rankcheck.backends.torch.streams import Streams
+from rankcheck.capture import headroom
 from rankcheck.fingerprint import Arguments, describe_call
-from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM, Communicator, Request, traits_of
+from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM, Call, Communicator, Request, traits_of
 from rankcheck.wrapper import CheckedGroup, Session
 
 _plain_wait: Callable[..., Any] = dist.Work.wait
@@ -19,6 +20,8 @@ _plain_wait: Callable[..., Any] = dist.Work.wait
 
 class TorchGroup(CheckedGroup):
     """Checks the calls of one `torch.distributed.ProcessGroup`, which stays the user's own object."""
+
+    _waits_ignore_signals = True
 
     def __init__(self, session: Session, name: str, members: Sequence[int], key: str, timeout: float | None) -> None:
         super().__init__(session, key, name, members, timeout)
@@ -39,7 +42,8 @@ class TorchGroup(CheckedGroup):
         self.group.interrupt = self._interrupt
 
     def learn(self, key: tuple[Any, ...], op: Op, arguments: Sequence[Any], style: str) -> Request | None:
-        request = self._describe(op, arguments, style)
+        with headroom():
+            request = self._describe(op, arguments, style)
         self.keep_request(key, request)
         return request
 
@@ -106,6 +110,12 @@ class TorchGroup(CheckedGroup):
             timeout=milliseconds / 1000 if milliseconds > 0 else None,
             may_hold=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
         )
+
+    def _finish(self, call: Call, result: Any) -> None:
+        if work := work_of(result):
+            self.wait(call, None, _plain_wait, work)
+        else:
+            super()._finish(call, result)
 
     def _communicator(self, backend: str, streams: Streams, unbatched_peer: int | None) -> Communicator:
         traits, members = traits_of(backend), self.group.members

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from threading import get_ident
 from types import FrameType
@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from rankcheck.backends.torch import internals
 from rankcheck.backends.torch.group import TorchGroup
-from rankcheck.backends.torch.ops import flat
+from rankcheck.backends.torch.ops import flat, work_of
 from rankcheck.model import BLOCKING, Call
-from rankcheck.wrapper import Session
 
+_MAX_BACKWARD_PASSES = 64  # one that raises never comes to its end
 _MAX_FUNCTIONAL = 1024  # a program may never wait for some of them
 _Origin = tuple[TorchGroup, Call]
 
@@ -25,12 +25,12 @@ _about_to_wait: dict[int, _Origin] = {}  # by thread: a blocking call's handle i
 _handles: dict[int, tuple[weakref.ref[Any], TorchGroup, Call]] = {}  # of other calls, by id
 _newest_handle: dict[int, Any] = {}  # by thread: kept until the caller has it, so that it is the same object
 _functional: dict[int, _Origin] = {}  # by the memory of their outputs
-_in_backward: dict[Session, int] = {}  # the pass whose end will make streams wait for its calls
+_in_backward: dict[int, list[_Origin]] = {}  # by backward pass: the calls that C++ will wait for at its end
 
 
 def install() -> None:
     _patch_wait()
-    internals.patch_method(dist.Work, "get_future", _note_future)
+    _patch_futures()
     internals.around_wait_tensor(_wait_tensor_kernel)
 
 
@@ -51,27 +51,37 @@ def follow(group: TorchGroup, call: Call, result: Any, arguments: Sequence[Any],
     if request.on_device and (group.open_batch or not call.launch):
         return
     try:
-        if internals.is_functional(frame):
-            _functional.update((internals.storage_id(output), (group, call)) for output in flat(arguments[0]))
-            while len(_functional) > _MAX_FUNCTIONAL:
-                _functional.pop(next(iter(_functional)), None)
-        elif internals.is_from_autograd(frame):
-            if call.launch and (backward := internals.current_backward()) >= 0:
-                _in_backward[group.session] = backward
-                with group.session.lock:
-                    group.session.engine.join_launch_later(call.launch)
-        elif result is not None and (work := dist.Work.unbox(result[-1] if type(result) is tuple else result)):
+        from_autograd = internals.is_from_autograd(frame)
+        if from_autograd or internals.is_functional(frame):
+            _functional.update((internals.storage_id(t), (group, call)) for t in flat(arguments[0]) if not t.is_sparse)
+            _keep_at_most(_functional, _MAX_FUNCTIONAL)
+            if from_autograd and (backward := internals.current_backward()) >= 0:
+                if backward not in _in_backward:
+                    internals.at_end_of_backward(functools.partial(_before_final_waits, backward))
+                _in_backward.setdefault(backward, []).append((group, call))
+                _keep_at_most(_in_backward, _MAX_BACKWARD_PASSES)
+        elif work := work_of(result):
             track(work, group, call)
     except Exception as error:
         group.session.survive(error)
 
 
-def before_launch(session: Session) -> None:
-    """Notice that a backward pass has ended, and with that made its stream wait for the calls that C++ made in it."""
-    if session in _in_backward and _in_backward[session] != internals.current_backward():
-        del _in_backward[session]
-        with session.lock:
-            session.engine.backward_ended()
+def _keep_at_most(table: dict[int, Any], most: int) -> None:
+    while len(table) > most:
+        table.pop(next(iter(table)), None)
+
+
+@internals.never_compiled
+def _before_final_waits(backward: int) -> None:
+    """DDP waits for its buckets in one of autograd's final callbacks. This runs before it, and queues one after."""
+    ends = [group.wait_unseen(call) for group, call in _in_backward.pop(backward, ())]
+    internals.at_end_of_backward(functools.partial(_after_final_waits, ends))
+
+
+@internals.never_compiled
+def _after_final_waits(ends: Iterable[Callable[[], None]]) -> None:
+    for end in ends:
+        end()
 
 
 def track(work: Any, group: TorchGroup, call: Call) -> None:
@@ -122,10 +132,27 @@ def _wait_tensor_kernel(redispatch: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def _note_future(work: Any) -> None:
-    if tracked := _handles.get(id(work)):
-        _, group, call = tracked
-        group.session.engine.note_future(call)
+def _patch_futures() -> None:
+    plain_get_future, plain = dist.Work.get_future, internals.FUTURE.wait
+
+    @functools.wraps(plain_get_future)
+    @internals.never_compiled
+    def get_future(self: Any) -> Any:
+        future = plain_get_future(self)
+        if tracked := _handles.get(id(self)):
+            _, group, call = tracked
+            group.session.engine.note_future(call)
+            key, handles = id(future), _handles
+            _handles[key] = weakref.ref(future, lambda _: handles.pop(key, None)), group, call
+        return future
+
+    @functools.wraps(plain)
+    @internals.never_compiled
+    def wait(self: Any) -> Any:
+        tracked = _handles.get(id(self))
+        return tracked[1].wait(tracked[2], None, plain, self) if tracked else plain(self)
+
+    dist.Work.get_future, internals.FUTURE.wait = get_future, wait
 
 
 def _source(work: Any, group: TorchGroup) -> int | None:

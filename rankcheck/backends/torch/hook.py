@@ -20,6 +20,8 @@ from rankcheck.errors import DistError
 _UNKNOWN: Any = object()
 
 checked: dict[int, TorchGroup] = {}  # by the id of the torch group, which the TorchGroup keeps alive
+# For groups that connect lazily, by id. Each is told whether that call was one that connects all the members.
+after_first_call: dict[int, Callable[[bool], None]] = {}
 _estimating: set[int] = set()  # threads whose calls are only simulated
 _installed = False
 
@@ -50,7 +52,10 @@ def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], Torch
         inner = unbox(arguments[position]) if real else None
         group = checked.get(id(inner)) or (adopt(inner) if real else None)
         if group is None:
-            return forward(onward, *arguments)
+            result = forward(onward, *arguments)
+            if connected := after_first_call.pop(id(inner), None):
+                connected(not is_transfer)
+            return result
         frame = sys._getframe().f_back
         try:
             style = "batched" if group.open_batch else internals.transfer_style(frame) if is_transfer else ""
@@ -58,9 +63,8 @@ def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], Torch
             request = group.requests.get(key, _UNKNOWN)
             if request is _UNKNOWN:
                 request = group.learn(key, op, arguments, style)
-            if request and request.on_device:
-                handles.before_launch(group.session)
-                request = None if _is_not_run(group) else request
+            if request and request.on_device and _is_not_run(group):
+                request = None
         except Exception as error:
             group.session.survive(error)
             request = None

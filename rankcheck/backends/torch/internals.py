@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from rankcheck.capture import walk
 from rankcheck.model import implementation_of
 
 OLDEST = (2, 10)
 _RELEASE = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+FUTURE = torch._C.Future
 _UNUSED_TAG = 0x7FC0FFEE
 _NEEDED = (
     "_C._dispatch_get_all_op_names",
@@ -68,13 +70,14 @@ class GroupSpec(NamedTuple):
 
     name: str
     description: str
-    members: list[int]  # empty for the default group
+    members: list[int]  # empty for the first group of a world
     rank: int | None
     size: int
     backends: dict[str, str]  # by device type
     store: Any
     timeout: float | None
     eager: bool
+    is_default: bool
 
 
 def what_is_missing() -> str:
@@ -286,19 +289,27 @@ def around_group_creation(hook: Callable[[GroupSpec, Callable[[], Any]], Any]) -
             spec = GroupSpec(
                 str(given["group_name"]),
                 given.get("group_desc") or "",
-                list(given["global_ranks_in_group"]),
-                given["group_rank"],
-                given["group_size"],
+                list(map(int, given["global_ranks_in_group"])),
+                None if given["group_rank"] is None else int(given["group_rank"]),
+                int(given["group_size"]),
                 _implementations(_c10d().BackendConfig(given["backend"]).get_device_backend_map()),
                 given["store"],
                 given["timeout"].total_seconds(),
                 given.get("device_id") is not None,
+                _is_in_init_process_group(),
             )
         except (TypeError, ValueError, KeyError, AttributeError):
             return make()  # torch will say what is wrong with these arguments
         return hook(spec, make)
 
     _c10d()._new_process_group_helper = create
+
+
+def _is_in_init_process_group() -> bool:
+    """Libraries copy that function, name and all, to make a second world."""
+    return any(
+        f.f_globals is vars(_c10d()) and f.f_code.co_name == "init_process_group" for f in walk(sys._getframe(1))
+    )
 
 
 def around_split(hook: Callable[..., Any]) -> None:
@@ -346,7 +357,7 @@ def around_store_creation(hook: Callable[[dict[str, Any], Callable[[], Any]], An
 def global_ranks(group: Any) -> list[int] | None:
     """Return a group's members in group order, or None if torch's registry does not hold it."""
     positions = _c10d()._world.pg_group_ranks.get(group)
-    return None if positions is None else sorted(positions, key=positions.get)
+    return None if positions is None else list(map(int, sorted(positions, key=positions.get)))
 
 
 def group_named(name: Any) -> Any:
@@ -362,7 +373,7 @@ def common_name(group: Any) -> str:
         return str(group.group_name)
     known = _c10d()._world.pg_group_ranks
     alike = [other for other in known if known[other] == known[group] and not other.group_name.isdigit()]
-    return f"{sorted(known[group])}/{alike.index(group)}"
+    return f"{sorted(map(int, known[group]))}/{alike.index(group)}"
 
 
 def backend_names(group: Any) -> dict[str, str]:

@@ -18,6 +18,7 @@ from rankcheck.backends.torch.bypass import BypassNotice
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
 from rankcheck.backends.torch.library import FAKE_REASON, LIBRARY, is_fake, why_unseen
+from rankcheck.backends.torch.side_worlds import SideWorld
 from rankcheck.backends.torch.values.hooks import check_values
 from rankcheck.checks import watch_timing
 from rankcheck.errors import DesyncError, NotCheckedError, also
@@ -39,6 +40,7 @@ class _State:
 _settings: Settings | None = None  # set once every world is to be checked
 _state = _State()
 _own_worlds: dict[int, World] = {}  # of groups that are no part of the default world, by the group's id
+_side_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # torch lists them with ranks that are not the default world's
 _hooked = False
 
 
@@ -72,7 +74,7 @@ def wrap(group: Any, settings: Settings) -> Any:
         raise _refusal(reason)
     if (known := hook.checked.get(id(inner)) or _adopt(inner, quietly=True)) and known.group.ending is None:
         return group
-    members = internals.global_ranks(inner)
+    members = None if inner in _side_groups else internals.global_ranks(inner)
     if members is None:  # assembled by hand, so it is a world of its own
         world = World(inner.rank(), inner.size(), settings, LIBRARY)
     else:
@@ -128,7 +130,7 @@ def _create(spec: GroupSpec, make: Callable[[], Any]) -> Any:
         note_outcome("fake", text=FAKE_REASON)  # and no more: a program may use one to plan, before its real world
         return make()
     if not spec.members:
-        return _create_world(spec, make, _settings)
+        return (_create_world if spec.is_default else _create_side_world)(spec, make, _settings)
     world = _state.world
     if world is None or not _state.checks_every_group:
         return make()
@@ -177,6 +179,35 @@ def _create_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) 
     return made
 
 
+def _create_side_world(spec: GroupSpec, make: Callable[[], Any], settings: Settings) -> Any:
+    if spec.rank is None or spec.rank < 0:
+        return make()
+    side = SideWorld(spec, spec.rank, settings)
+    try:
+        made = make()
+    except BaseException:
+        side.leave_alone()
+        raise
+    inner = made[0]
+    _side_groups.add(inner)
+
+    def after_connecting(with_every_member: bool) -> None:
+        with side.world.session.guard():
+            if not with_every_member or why_unseen(inner):
+                side.leave_alone()
+            elif group := side.connected():
+                _own_worlds[id(inner)] = side.world
+                _register(group, inner, with_observers=False)
+
+    if not internals.what_is_missing():
+        _install_hooks()
+    if _connects_at_once(spec):
+        after_connecting(True)
+    else:
+        hook.after_first_call[id(inner)] = after_connecting
+    return made
+
+
 def _connects_at_once(spec: GroupSpec) -> bool:
     return spec.eager or any(traits_of(backend).connects_when_made() for backend in spec.backends.values())
 
@@ -184,7 +215,7 @@ def _connects_at_once(spec: GroupSpec) -> bool:
 def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
     """Take on a group that was made before `install`, or in a way that we do not see, such as `split_group`."""
     world = _state.world
-    if world is None or not _state.checks_every_group or inner in _state.left_alone:
+    if world is None or not _state.checks_every_group or inner in _state.left_alone or inner in _side_groups:
         return None
     session = world.session
     with session.guard(), session.lock:
@@ -200,9 +231,11 @@ def _adopt(inner: Any, quietly: bool = False) -> TorchGroup | None:
     return None
 
 
-def _register(group: TorchGroup, inner: Any) -> TorchGroup:
+def _register(group: TorchGroup, inner: Any, with_observers: bool = True) -> TorchGroup:
     group.attach(inner)
     hook.checked[id(inner)] = group
+    if not with_observers:
+        return group
     if not any(isinstance(observer, BypassNotice) for observer in group.session.observers.all):
         group.session.observe(BypassNotice(group.session))
     check_values(group.session)
@@ -210,6 +243,8 @@ def _register(group: TorchGroup, inner: Any) -> TorchGroup:
 
 
 def _release(inner: Any, how: str) -> None:
+    if unconnected := hook.after_first_call.pop(id(inner), None):
+        unconnected(False)
     if group := hook.checked.pop(id(inner), None):
         group.end(how, sys.exc_info()[1] if how == "destroyed" else None)
         if (world := _own_worlds.pop(id(inner), None)) and how == "destroyed":

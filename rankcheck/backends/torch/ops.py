@@ -107,3 +107,9 @@ def meta(tensor: Any) -> TensorMeta:
 def reduce_op_name(boxed: Any) -> str:
     code = reduce_op_code(boxed)
     return next((n.lower() for n, op in dist.ReduceOp.RedOpType.__members__.items() if op.value == code), str(code))
+
+
+def work_of(result: Any) -> Any:
+    """Return the handle in what an op returned, or None if it has none."""
+    boxed = result[-1] if type(result) is tuple else result
+    return dist.Work.unbox(boxed) if type(boxed) is torch.ScriptObject else None

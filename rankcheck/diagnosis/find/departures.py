@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence
+from rankcheck.helper import MAX_DIRECT
 from rankcheck.model import (
     AGREED,
     BLOCKING,
@@ -23,6 +24,7 @@ from rankcheck.model import (
 _LAST_WORDS_PATIENCE = 0.2  # a send may still be on its way from a rank that has left
 _CUT_OFF_PATIENCE = 20.0  # the far side may take half of this to let its own call go
 _CALLS_THAT_PROVE_PROGRESS = 200
+_UNHEARD_CALL_PATIENCE = 0.5  # if they did finish it, it ends here in a moment
 _DEVICE_PATIENCE = 0.5  # for a buffered send to end
 _DIED_ON_DEVICE_PATIENCE = 2.0  # a rank may have done its part before it died, and the call may yet end
 _STUCK_PATIENCE = 5.0  # the rank may have done its part before it died, and the others may yet finish
@@ -72,12 +74,35 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
     ):
         yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
         return
+    if not failed and _may_have_been_made(evidence, needy, endings):
+        if not (stuck := tuple(posted for posted in needy if _is_awaited_in_vain(evidence, posted))):
+            return
+        needy, patience = stuck, max(patience, _UNHEARD_CALL_PATIENCE)
     if not failed and _backend_may_refute(evidence, needy[0], endings):
         # Let the backend try: it fails at once if the rank is really dead.
         if not all(posted.call.forwarded for posted in needy):
             yield Finding(CommandKind.RELEASE, key, needy)
         key, patience = (key, evidence.states[rank].serial), _CUT_OFF_PATIENCE
     yield _blame(evidence, key, needy, tuple(endings), patience)
+
+
+def _may_have_been_made(evidence: Evidence, needy: tuple[Posted, ...], left: Collection[int]) -> bool:
+    """Say whether ranks that left without a word may have finished this call first. Then only the backend knows."""
+    first = needy[0]
+    if evidence.offline or any(rank in evidence.states for rank in left) or len(left) < len(evidence.absent(first)):
+        return False
+    if not all(call.forwarded for _, call in needy) and not may_return_early(first.call):
+        return False
+    is_relayed = not first.call.is_transfer and len(evidence.members(first)) > MAX_DIRECT
+    return first.call.forwarded and (is_relayed or first.call.is_transfer or any(call.predicted for _, call in needy))
+
+
+def _is_awaited_in_vain(evidence: Evidence, posted: Posted) -> bool:
+    rank, call = posted
+    state = evidence.states[rank]
+    if call.launch and call.launch.enqueued:
+        return any(queued.serial == call.serial and _is_confirmed_running(queued) for queued in state.queue)
+    return call.awaited_unseen or call.on_device or any(call.serial in wait.serials for wait in state.waits)
 
 
 def _backend_may_refute(evidence: Evidence, posted: Posted, lost: Iterable[int]) -> bool:
@@ -129,6 +154,9 @@ def _died_in_a_call(evidence: Evidence) -> Iterator[Finding]:
         posted = Posted(rank, calls[0])
         if posted.call.forwarded and posted.call.op != MONITORED_BARRIER:
             stuck.setdefault(posted.turn, []).append((posted, wait))
+    for posted in evidence.calls():  # C++ may have raised already, and then no thread is seen to wait
+        if posted.call.awaited_unseen and not posted.call.completed and posted.turn not in stuck:
+            stuck[posted.turn] = [(posted, Wait(()))]
     for key, waiting in stuck.items():
         first = waiting[0][0]
         failed = any(wait.failed for _, wait in waiting)

@@ -6,7 +6,7 @@ from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.find.departures import find_departures
 from rankcheck.diagnosis.find.devices import find_device_deadlock
 from rankcheck.diagnosis.find.hangs import find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders
-from rankcheck.diagnosis.find.mismatches import find_mismatches
+from rankcheck.diagnosis.find.mismatches import find_mismatches, find_uneven_refusals, find_unexplained_disputes
 from rankcheck.model import CommandKind, Finding
 
 _SOON = 1.0
@@ -14,7 +14,7 @@ _SOON = 1.0
 
 def examine(evidence: Evidence) -> list[Finding]:
     """Return the findings, the gravest first. A mismatch or a departure explains any hang beside it."""
-    mismatches = list(find_mismatches(evidence))
+    mismatches = list(find_uneven_refusals(evidence)) or list(find_mismatches(evidence))
     if mismatches:
         return mismatches
     departures = list(find_departures(evidence))
@@ -23,5 +23,5 @@ def examine(evidence: Evidence) -> list[Finding]:
     deadlocks = [*find_device_deadlock(evidence), *find_deadlock(evidence)]
     if any(finding.is_fault and finding.patience <= _SOON for finding in deadlocks):
         return departures + deadlocks
-    finders = (find_long_waits, find_needless_holds, find_opposite_orders)
+    finders = (find_unexplained_disputes, find_long_waits, find_needless_holds, find_opposite_orders)
     return departures + deadlocks + [finding for find in finders for finding in find(evidence)]

@@ -151,7 +151,6 @@ def find_long_waits(evidence: Evidence) -> Iterator[Finding]:
 
 def find_needless_holds(evidence: Evidence) -> Iterator[Finding]:
     """Yield the calls that would get further unchecked, and signs that the helper's messages are lost."""
-    strict = evidence.settings.mode != "watch"
     collectives = ([Posted(*item) for item in known.items()] for known in evidence.rounds.values())
     transfers = ([p] for p in evidence.calls() if p.call.is_transfer and (p.call.completed or not p.call.forwarded))
     for posted_calls in itertools.chain(collectives, transfers):
@@ -170,7 +169,7 @@ def find_needless_holds(evidence: Evidence) -> Iterator[Finding]:
             root = call.fingerprint.root
             if root is None or peers[root] not in absent:
                 yield Finding(CommandKind.RELEASE, key, calls)
-        elif strict and silent and any(p.call.completed and not may_return_early(p.call) for p in calls):
+        elif silent and any(_goes_on_without_a_word(evidence, posted) for posted in calls):
             yield Finding(CommandKind.STAND_DOWN, key, calls, silent, _UNHEARD_PATIENCE)
         elif not absent and not call.is_transfer and any(evidence.ending(rank, call.group) for rank in peers):
             yield Finding(
@@ -178,6 +177,14 @@ def find_needless_holds(evidence: Evidence) -> Iterator[Finding]:
             )  # a rank exited before it passed its children's fingerprints on
         elif not absent and held and (call.op != CREATE or not silent):
             yield Finding(CommandKind.STAND_DOWN, key, calls, tuple(p.rank for p in calls), _UNHEARD_PATIENCE)
+
+
+def _goes_on_without_a_word(evidence: Evidence, posted: Posted) -> bool:
+    """Say whether the backend has kept finishing calls with a silent rank. One that holds the GIL makes no more."""
+    rank, call = posted
+    later = (other for other in evidence.states[rank].calls if other.channel == call.channel and other.completed)
+    finished = call.completed and not may_return_early(call)
+    return finished and any(call.age - other.age > _UNHEARD_PATIENCE and not may_return_early(other) for other in later)
 
 
 def find_opposite_orders(evidence: Evidence) -> Iterator[Finding]:

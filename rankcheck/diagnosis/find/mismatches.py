@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rankcheck._ranks import fold, from_spans, minority
 from rankcheck.diagnosis.evidence import Evidence
-from rankcheck.fingerprint import Difference, Value, diff, diff_transfer, find_suspects
+from rankcheck.fingerprint import CollectiveFingerPrint, Difference, Value, diff, diff_transfer, find_suspects, to_bytes
 from rankcheck.model import (
     AGREED,
     BLOCKING,
@@ -15,6 +15,7 @@ from rankcheck.model import (
     DISPUTED,
     OPEN,
     CallRecord,
+    CommandKind,
     Creation,
     FaultKind,
     Finding,
@@ -22,6 +23,7 @@ from rankcheck.model import (
     Posted,
 )
 
+_REFUSAL_PATIENCE = 1.0  # for the backend to refuse the other ranks too
 _SKIP_PATIENCE = 0.5  # for the others to reach the later group that shows who skipped one
 
 
@@ -131,3 +133,22 @@ def skipped_creation(evidence: Evidence, name: str) -> dict[int, Creation]:
 def _word_members(members: tuple[int, ...]) -> str:
     shown = [*members[:6], "...", members[-1]] if len(members) > 8 else members
     return f"[{', '.join(map(str, shown))}]"
+
+
+def find_uneven_refusals(evidence: Evidence) -> Iterator[Finding]:
+    """Yield a call that the backend refused on some ranks only. It counts for us and not for the backend."""
+    for rank, state in evidence.states.items():
+        for number, group in () if state.ending else state.groups.items():
+            for turn in () if group.ending else group.refused[-1:]:
+                made = (r for r in group.members if evidence.has_made(r, *turn) and not evidence.ending(r, number))
+                if any(turn not in evidence.states[r].groups[number].refused for r in made):
+                    call = CallRecord(0, number, *turn, to_bytes(CollectiveFingerPrint()))
+                    yield Finding(CommandKind.UNWRAP, turn, (Posted(rank, call),), (rank,), _REFUSAL_PATIENCE)
+
+
+def find_unexplained_disputes(evidence: Evidence) -> Iterator[Finding]:
+    """Yield the disputes in which, with every rank heard, no field differs. The backend then decides."""
+    for key, known in evidence.rounds.items():
+        calls = tuple(Posted(*item) for item in known.items() if item[1].status == DISPUTED)
+        if calls and not evidence.absent(calls[0]) and not any(map(evidence.is_silent, evidence.members(calls[0]))):
+            yield Finding(CommandKind.SETTLE, key, calls)
