@@ -25,6 +25,26 @@ def test_ddp_with_sync_batch_norm_computes_what_one_process_would(on_gpus):
     on_gpus(program).assert_clean()
 
 
+def test_ddp_with_a_bfloat16_hook_and_a_sharded_optimizer(on_gpus):
+    def program(rank):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        dist.init_process_group("nccl")
+        model = DDP(nn.LSTM(2, 2).cuda(), [torch.device("cuda", rank)])
+        model.register_comm_hook(None, bf16_compress_hook)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        with torch.autocast("cuda", torch.bfloat16):
+            model(torch.ones(3, 2).cuda())[0].sum().backward()
+        optimizer.step()
+        for _ in range(300):  # Gloo's threads free these tensors, and need the GIL for it
+            dist.all_reduce(torch.histc(torch.arange(4, device="cuda"), 2))
+        assert not next(model.cpu().parameters()).is_cuda
+        dist.destroy_process_group()
+
+    on_gpus(program).assert_clean()
+
+
 def test_sync_batch_norm_on_one_rank_is_caught(on_gpus):
     def program(rank):
         dist.init_process_group("nccl")
@@ -39,6 +59,7 @@ def test_sync_batch_norm_on_one_rank_is_caught(on_gpus):
 def sharded(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp.api import FullStateDictConfig, StateDictType
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     def layers():
@@ -59,6 +80,8 @@ def sharded(rank):
                 loss.backward()  # <-
             optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
         assert losses[0] > losses[1] > losses[2] and model.state_dict()
+    FullyShardedDataParallel.set_state_dict_type(first, StateDictType.FULL_STATE_DICT, FullStateDictConfig(True))
+    assert first.state_dict()["0.weight"].isfinite().all()
     dist.destroy_process_group()
 
 
@@ -66,3 +89,19 @@ def sharded(rank):
 def test_fsdp_and_tensor_parallel(on_gpus, fault):
     job = on_gpus(sharded, args=[fault])
     job.assert_clean() if fault == "none" else job.assert_fault("mismatch")
+
+
+def test_a_dtensors_replicas_draw_alike_and_its_shards_differ(on_gpus):
+    def program(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Replicate, Shard, empty
+
+        mesh = init_device_mesh("cuda", (2,))
+        torch.manual_seed(rank)
+        uneven, whole = (empty(5, device_mesh=mesh, placements=[how]).uniform_() for how in (Shard(0), Replicate()))
+        both = [None, None]
+        dist.all_gather_object(both, whole.to_local().tolist())
+        assert both[0] == both[1] and len(set(uneven.full_tensor().tolist())) == 5
+        dist.destroy_process_group()
+
+    on_gpus(program).assert_clean()

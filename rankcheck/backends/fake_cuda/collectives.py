@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from rankcheck.backends.fake_cuda import groups, transfers
-from rankcheck.backends.fake_cuda.devices import CPU
+from rankcheck.backends.fake_cuda.devices import CPU, CUDA
 
 _core = torch._C._distributed_c10d
 _Op = dist.ReduceOp.RedOpType
@@ -25,6 +25,7 @@ _GLOOS_DTYPES = (
     torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8,
     torch.bool,
 )  # fmt: skip
+_CUDA_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _last_options = threading.local()
 _newest = threading.local()  # keeps a handle until the caller has it, so that it is the same object
 _failures: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()  # by handle; empty if all is well
@@ -264,23 +265,28 @@ def install() -> None:
         warnings.simplefilter("ignore")  # that a kernel is being replaced
         for name, restate in _RESTATED.items():
             op = getattr(torch.ops.c10d, name).default
-            kernel = functools.partial(_kernel, op._schema, torch.library.get_kernel(op, "CPU"), restate)
+            kernel = functools.partial(_kernel, op, torch.library.get_kernel(op, "CPU"), restate)
             _library.impl(name, kernel, "CPU", with_keyset=True)
 
 
-def _kernel(schema: Any, gloos: Any, restate: Callable[..., Any], keyset: Any, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip((argument.name for argument in schema.arguments), args))
-    group = dist.ProcessGroup.unbox(named.pop("process_group"))
+def _kernel(op: Any, replaced: Any, restate: Callable[..., Any], keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    named = dict(zip((argument.name for argument in op._schema.arguments), args))
+    group, returns_tensors = dist.ProcessGroup.unbox(named.pop("process_group")), len(op._schema.returns) == 2
+    if CUDA not in group._device_types:
+        return replaced.call_boxed(keyset, *args, **kwargs)
+    # The kernel for CUDA leads to the same Gloo backend. The replaced one would be called with the GIL held, and
+    # then wait for a lock that Gloo's threads hold while they wait for the GIL.
+    forward = functools.partial(op.redispatch, _CUDA_KEYS, *args, **kwargs)
     if not groups.stands_in(group) or not 0 <= named.get("root_rank", 0) < group.size():
-        return gloos.call_boxed(keyset, *args, **kwargs)
+        return forward()
     if "reduce_op" in named:
         named["reduce_op"] = _Op(named["reduce_op"].op())
     work = restate(group._get_backend(CPU), *named.values())
     if work is None:
-        result = gloos.call_boxed(keyset, *args, **kwargs)
-        work = dist.Work.unbox(result[-1] if len(schema.returns) == 2 else result)
+        result = forward()
+        work = dist.Work.unbox(result[-1] if returns_tensors else result)
     else:
-        result = (args[0], work.boxed()) if len(schema.returns) == 2 else work.boxed()
+        result = (args[0], work.boxed()) if returns_tensors else work.boxed()
     if named.get("async_op", True):
         transfers.note_collective(work)
     return result

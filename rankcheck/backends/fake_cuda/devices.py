@@ -123,7 +123,7 @@ def version_attribute(original: Any) -> Callable[[str], Any]:
     def look_up(name: str) -> Any:
         if name != "cuda":
             raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
-        return built_for or ("12.8" if sees_gpu_tensors() else None)
+        return built_for or ("12.8" if sees_gpus() else None)
 
     return look_up
 

@@ -37,6 +37,7 @@ _NO_CPU_KERNEL = re.compile(r"Could not run '([^']+)' with arguments from the '\
 _ERRORS = {
     re.compile(r"flash.?att(entio)?n.*(install|GPU|CUDA|CPU)", re.IGNORECASE): "flash-attention",
     re.compile(r"must be (a CUDA tensor|on CUDA)|is_cuda\(\)|libcud(a|art)\.so|CUDA_HOME|\bnvcc\b"): _CUSTOM_KERNEL,
+    re.compile(r"from the '\w*CUDA' backend|support for cuda devices"): "this use of CUDA",
     re.compile(r"named '\w+_cuda'|no kernel registered for .*cpu|kernel registered for cpu"): _CUSTOM_KERNEL,
 }
 _noted: set[tuple[str, str, bool]] = set()

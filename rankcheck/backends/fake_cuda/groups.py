@@ -34,8 +34,8 @@ def create(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
     if asked == "undefined":
         asked = _asked_for.get(dist.group.WORLD, "") if dist.is_initialized() else NCCL
     given.pop("device_id", None)
-    if NCCL not in asked:
-        return plain(**given)
+    if NCCL not in asked:  # Gloo by its plain name serves CUDA too, which the kernels in `collectives` count on
+        return plain(**given | ({"backend": "gloo"} if asked == "cpu:gloo" else {}))
     for name in ("pg_options", "backend_options"):
         given.pop(name, None)
     made = plain(**given | {"backend": "gloo"})

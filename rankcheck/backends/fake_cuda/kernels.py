@@ -56,8 +56,25 @@ def compile_(plain: Any, *args: Any, **kwargs: Any) -> Any:
     return plain(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
 
 
-def capturable_devices(plain: Any, *args: Any, **kwargs: Any) -> list[str]:
-    return [*plain(*args, **kwargs), "cpu"]
+def capturable_devices(supports_xla: bool = True) -> list[str]:
+    return ["cuda", "cpu"]
+
+
+def histc(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only CUDA's counts integers, as the routers of mixtures of experts have it do."""
+    if not args or args[0].is_floating_point():
+        return plain(*args, **kwargs)
+    return plain(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+
+
+def lstm(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """oneDNN's LSTM refuses half precision on most CPUs."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return plain(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def ungraphed(callables: Any, *args: Any, **kwargs: Any) -> Any:

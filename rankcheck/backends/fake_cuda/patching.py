@@ -163,15 +163,14 @@ class Patcher:
                 setattr(owner, parts[-1], replacement := rule(original))
                 if isinstance(owner, ModuleType) and callable(original):
                     replaced[id(original)] = original, replacement
-                if isinstance(replacement, _Builtin) or type(replacement).__name__ == "Standin":
-                    _teach_torchscript(original, replacement)
+                _teach_torchscript(original, replacement)
         if everywhere:
             _rebind(replaced)
 
 
 def _teach_torchscript(original: Any, replacement: Any) -> None:
     builtins = sys.modules["torch.jit._builtins"]
-    if op := builtins._find_builtin(original):
+    if callable(original) and (op := builtins._find_builtin(original)):
         builtins._register_builtin(replacement, op)
 
 

@@ -6,6 +6,8 @@ another. So torch's default generator plays the GPU's, and what is drawn on the 
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -81,3 +83,31 @@ def gpu_states() -> list[Any]:
 def set_gpu_states(new_states: Any) -> None:
     for state in list(new_states)[devices.current_index() :][:1]:
         set_gpu_state(state)
+
+
+class ShardTracker:
+    """DTensor's random numbers as on GPUs: replicas draw alike, shards differ, and all ranks advance in step."""
+
+    def __init__(self, device_mesh: Any, run_state_sync: bool = True) -> None:
+        self.distribute_region_enabled = True
+        if run_state_sync:
+            seed = _next_seed(GPU)
+            torch.distributed.broadcast(seed, 0)
+            GPU.manual_seed(int(seed))
+
+    @contextlib.contextmanager
+    def _distribute_region(self, spec: Any, generator: Any = None) -> Iterator[None]:
+        seed, shard = int(_next_seed(generator or GPU)), 0
+        for placement, position, size in zip(spec.placements, spec.mesh.get_coordinate(), spec.mesh.shape):
+            if not (placement.is_replicate() or placement.is_partial()):
+                shard = shard * size + position
+        state = GPU.get_state()
+        GPU.manual_seed(seed + shard)
+        try:
+            yield
+        finally:
+            GPU.set_state(state)
+
+
+def _next_seed(source: Any) -> Any:
+    return torch.randint(1 << 62, (1,), generator=source, device=devices.CPU)

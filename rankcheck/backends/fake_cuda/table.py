@@ -43,6 +43,8 @@ TABLE: dict[str, Rule] = {
     "torch.cuda: is_available is_initialized is_bf16_supported is_tf32_supported can_device_access_peer": _yes,
     "torch.accelerator: is_available": _yes,
     "torch.backends.cuda: is_built": _yes,
+    "torch.backends.cudnn: is_available": _yes,
+    "torch.backends.cudnn: version": answers(lambda: 91000, None),
     "torch.cuda: device_count": answers(devices.count, 0),
     "torch.accelerator: device_count": answers(devices.count, 0),
     "torch.accelerator: current_accelerator": answers(lambda: CUDA, None),
@@ -68,19 +70,22 @@ TABLE: dict[str, Rule] = {
     "torch.accelerator: memory_allocated max_memory_allocated memory_reserved max_memory_reserved": instead(
         devices.memory_used
     ),
-    "torch.cuda: memory_stats": instead(devices.memory_stats),
+    "torch.cuda: memory_stats host_memory_stats": instead(devices.memory_stats),
     "torch.accelerator: memory_stats": instead(devices.memory_stats),
     "torch.cuda: mem_get_info": instead(devices.memory_free_and_total),
     "torch.accelerator: get_memory_info": instead(devices.memory_free_and_total),
     "torch.cuda: memory_summary list_gpu_processes": returns(devices.NAME),
+    "torch.cuda: get_allocator_backend": returns("native"),
     "torch.cuda: memory_snapshot": returns(()),
-    "torch.cuda: utilization memory_usage temperature power_draw clock_rate": returns(0),
+    "torch.cuda: get_sync_debug_mode utilization memory_usage temperature power_draw clock_rate": returns(0),
     "torch.cuda: empty_cache reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached "
     "reset_accumulated_memory_stats set_per_process_memory_fraction": _ignored,
     "torch.accelerator: empty_cache reset_peak_memory_stats reset_accumulated_memory_stats": _ignored,
     "torch.cuda.memory: _record_memory_history _dump_snapshot _set_allocator_settings": _ignored,
     "torch.cuda.memory: _snapshot": returns({"segments": [], "device_traces": []}),
     "torch.cuda.nvtx: range_push range_pop range_start range_end mark": returns(0),
+    "torch.autograd.profiler: emit_nvtx.__enter__ emit_nvtx.__exit__": _ignored,
+    "torch.autograd.profiler: profile.__init__": with_arguments(use_cpu=lambda _: True, use_device=_dropped),
     "torch.cuda: cudart": returns(devices.Runtime()),
     # Streams and events.
     "torch.cuda: Stream ExternalStream": instead(streams.Stream),
@@ -92,7 +97,7 @@ TABLE: dict[str, Rule] = {
     "torch.cuda: default_stream": returns(streams.DEFAULT),
     "torch.cuda: set_stream": instead(streams.select),
     "torch.accelerator: set_stream": instead(streams.select),
-    "torch.cuda: stream": instead(streams.selected),
+    "torch.cuda: stream StreamContext": instead(streams.selected),
     "torch.cuda: synchronize": instead(transfers.synchronize),
     "torch.accelerator: synchronize": instead(transfers.synchronize),
     "torch.cuda: is_current_stream_capturing": returns(False),
@@ -102,7 +107,7 @@ TABLE: dict[str, Rule] = {
     # Tensors.
     "torch: empty empty_strided empty_permuted zeros ones full eye arange range linspace logspace scalar_tensor "
     "tril_indices triu_indices bartlett_window blackman_window hamming_window hann_window kaiser_window from_file "
-    "fft.fftfreq fft.rfftfreq": around(tensors.create),
+    "fft.fftfreq fft.rfftfreq nested.nested_tensor nested.as_nested_tensor": around(tensors.create),
     "torch: tensor as_tensor asarray empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
     "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor Tensor.new Tensor.new_empty Tensor.new_empty_strided "
     "Tensor.new_zeros Tensor.new_ones Tensor.new_full Tensor.new_tensor": around(tensors.create_like),
@@ -116,6 +121,7 @@ TABLE: dict[str, Rule] = {
     "torch: Tensor.is_cuda": tensors.shown(lambda: True),
     "torch: Tensor.is_cpu": tensors.shown(lambda: False),
     "torch: Tensor.get_device": around(tensors.get_device),
+    "torch.nn: Module.to Module.cpu": around(tensors.move_module),
     "torch._C._nn: _parse_to": around(devices.parse_to),
     "torch.cuda: DoubleTensor FloatTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor CharTensor "
     "ByteTensor BoolTensor": tensors.typed_class,
@@ -146,12 +152,16 @@ TABLE: dict[str, Rule] = {
     "torch.cuda: set_rng_state": instead(seeds.set_gpu_state),
     "torch.cuda: get_rng_state_all": instead(seeds.gpu_states),
     "torch.cuda: set_rng_state_all": instead(seeds.set_gpu_states),
+    "torch.distributed.tensor._random: is_rng_supported_mesh": returns(True),
+    "torch.distributed.tensor._random: OffsetBasedRNGTracker": instead(seeds.ShardTracker),
     # Mixed precision, compiling and kernels.
     "torch: autocast.__init__": around(kernels.autocast),
     "torch: is_autocast_enabled get_autocast_dtype": around(kernels.about_autocast),
     "torch: get_autocast_gpu_dtype": instead(kernels.autocast_dtype),
     "torch.amp: GradScaler.__init__": with_arguments(device=real_type),
-    "torch.optim.optimizer: _get_capturable_supported_devices": around(kernels.capturable_devices),
+    "torch.optim.optimizer: _get_capturable_supported_devices": lambda _: kernels.capturable_devices,  # scripted
+    "torch: histc Tensor.histc": around(kernels.histc),
+    "torch._VF: lstm": around(kernels.lstm),
     "torch: compile": around(kernels.compile_),
     "torch.cuda: make_graphed_callables": instead(kernels.ungraphed),
     "torch._C: _set_sdp_use_math": around(lambda plain, enabled: plain(True)),  # the one kernel that always applies
@@ -163,6 +173,7 @@ TABLE: dict[str, Rule] = {
     "torch.distributed: is_backend_available": around(groups.is_backend_available),
     "torch.cuda.nccl: version": returns((2, 27, 5)),
     "torch.distributed: +ProcessGroupNCCL": lambda original: original or groups.ProcessGroupNCCL,
+    "torch.distributed.distributed_c10d: +ProcessGroupNCCL": lambda original: original or groups.ProcessGroupNCCL,
     "torch.distributed.distributed_c10d: init_process_group _new_group_with_tag": around(groups.create),
     "torch.distributed: split_group": instead(groups.split),
     "torch.distributed: get_backend": around(groups.backend_of),
@@ -178,12 +189,16 @@ TABLE: dict[str, Rule] = {
     # DDP, device meshes and FSDP.
     "torch.nn.parallel: DistributedDataParallel.__init__": with_arguments(device_ids=_dropped, output_device=_dropped),
     "torch.nn.parallel: DistributedDataParallel._passing_sync_batchnorm_handle": _ignored,
+    "torch.nn.parallel: DistributedDataParallel._check_comm_hook": _ignored,  # it keeps bfloat16 hooks for NCCL
     "torch.distributed.device_mesh: DeviceMesh.__init__": with_arguments(device_type=devices.mesh_type),
     "torch.distributed.device_mesh: DeviceMesh.device_type": devices.shown_mesh_type,
     "torch.distributed.fsdp: FullyShardedDataParallel.__init__": with_arguments(device_id=lambda _: CPU),
     "torch.distributed.fsdp._init_utils: _check_module_states_for_sync_module_states": _ignored,
+    # On a CPU it would make no copy, and then free the parameters that it means to keep.
+    "torch.distributed.fsdp._flat_param: FlatParamHandle.to_cpu": instead(devices.no_effect),
     # What the CPU cannot stand in for. Whatever else would start CUDA comes to `_lazy_init`.
     "torch.cuda: _lazy_init": refused("this use of CUDA"),
+    "torch.cuda: graph_pool_handle": returns((0, 0)),
     "torch.cuda: CUDAGraph.__new__": refused("a CUDA graph"),
     "torch.cuda: _compile_kernel": refused("a custom CUDA kernel"),
     "torch.utils.cpp_extension: load load_inline": around(gpu_only.build_extension),

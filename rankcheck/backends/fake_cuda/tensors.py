@@ -108,6 +108,16 @@ def cpu(plain: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _arrived(tensor, result, True) if sees_gpu_tensors() else result
 
 
+def move_module(plain: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run `Module.to` or `Module.cpu`. The moves of single tensors come from torch, which says "cpu" for either."""
+    result = plain(module, *args, **kwargs)
+    target = "cpu" if plain.__name__ == "cpu" else kwargs.get("device", args[0] if args else None)
+    if is_cpu(target) and sees_gpu_tensors():
+        for tensor in (*module.parameters(), *module.buffers()):
+            _placed(tensor, True)
+    return result
+
+
 def type_as(plain: Any, tensor: Any, other: Any) -> Any:
     result = plain(tensor, other)
     return _arrived(tensor, result, False) if is_on_host(tensor) and not is_on_host(other) else result
