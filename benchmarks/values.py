@@ -12,9 +12,8 @@ from typing import Any
 from benchmarks.figures import Figure
 from benchmarks.launch import answer, launch, turns
 
-# Steps in a turn, and turns. The first turns are left out, since the first steps are all checked.
-MODELS = {"transformer": (8, 80), "100M": (1, 48)}
-_WARM_UP_STEPS = 16
+MODELS = {"transformer": (8, 32), "100M": (1, 24)}  # steps in a turn, and turns
+_WARM_UP_STEPS = 14  # the first 12 steps are all checked, whatever that costs
 
 
 def build(name: str) -> tuple[Any, Any]:
@@ -90,27 +89,29 @@ def seconds_to_find_drift(ranks: Any) -> float:
     return time.monotonic() - began
 
 
+def compare(name: str) -> list[Figure]:
+    steps, rounds = MODELS[name]
+    with launch(__name__, [name], 2, "strict") as on, launch(__name__, [name], 2, "no values") as off:
+        on.read(), off.read()
+        taken: dict[Any, list[list[float]]] = {on: [], off: []}
+        for turn in range(rounds):
+            for job in (on, off) if turn % 2 else (off, on):
+                taken[job].append([statistics.mean(column) for column in zip(*job.take_turn())])
+        found = seconds_to_find_drift(on)
+    # Sums, since a median would leave out the few steps that are checked.
+    (wall, cpu, inside, _), (bare_wall, bare_cpu, _, _) = (map(sum, zip(*taken[job])) for job in (on, off))
+    return [
+        Figure(f"{name} step, value checks off", [bare_wall / rounds / steps * 1e3], "ms"),
+        Figure(f"{name} step with value checks against without", [wall / bare_wall], target=1.01),
+        Figure(f"{name}, the same in CPU time", [cpu / bare_cpu]),
+        Figure(f"{name}, share of CPU time spent inside the checks", [100 * inside / cpu], "%", target=1),
+        Figure(f"{name}, peak memory added", [taken[on][-1][3] - taken[off][-1][3]], "MB", target=64),
+        Figure(f"{name}, time to find late drift", [found], "s", target=60),
+    ]
+
+
 def measure() -> list[Figure]:
-    figures = []
-    for name, (steps, rounds) in MODELS.items():
-        with launch(__name__, [name], 2, "strict") as on, launch(__name__, [name], 2, "no values") as off:
-            on.read(), off.read()
-            taken: dict[Any, list[list[float]]] = {on: [], off: []}
-            for turn in range(rounds):
-                for job in (on, off) if turn % 2 else (off, on):
-                    taken[job].append([statistics.mean(column) for column in zip(*job.take_turn())])
-            found = seconds_to_find_drift(on)
-        # Sums, since a median would leave out the few steps that are checked.
-        (wall, cpu, inside, _), (bare_wall, bare_cpu, _, _) = (map(sum, zip(*taken[job])) for job in (on, off))
-        figures += [
-            Figure(f"{name} step, value checks off", [bare_wall / rounds / steps * 1e3], "ms"),
-            Figure(f"{name} step with value checks against without", [wall / bare_wall], target=1.01),
-            Figure(f"{name}, the same in CPU time", [cpu / bare_cpu]),
-            Figure(f"{name}, share of CPU time spent inside the checks", [100 * inside / cpu], "%", target=1),
-            Figure(f"{name}, peak memory added", [taken[on][-1][3] - taken[off][-1][3]], "MB", target=64),
-            Figure(f"{name}, time to find late drift", [found], "s", target=60),
-        ]
-    return figures
+    return [figure for name in MODELS for figure in compare(name)]
 
 
 if __name__ == "__main__":

@@ -218,8 +218,8 @@ def _nothing_else_differed(evidence: Evidence) -> Explanation | None:
     if not _is_one_step(evidence.drift):
         return None
     return Explanation(
-        "the parameters were written outside the optimizer, as through .data, or its update is not deterministic; "
-        "no difference was seen in its gradients, state or settings",
+        "the parameters were written outside the optimizer, as through .data, or its update is not deterministic, "
+        "since no difference was seen in its gradients, state or settings",
         _ON_WRITES,
         blame=UNKNOWN,
     )

@@ -96,7 +96,7 @@ class Monitor(ValueChecks):
 
     def training_forward(self, module: Any, process_group: Callable[[], Any], inputs: Any, frame: FrameType) -> None:
         """Note that a data-parallel model starts a forward pass that expects a backward one."""
-        self._look_for_compiled_steps(frame)
+        self._look_for_compiled_steps()
         seen = self._inputs.get(module)
         if seen and (seen.taken == SAME_DATA_STEPS or seen.step == self._steps):
             return
@@ -248,7 +248,7 @@ class Monitor(ValueChecks):
             time.sleep(0.002)
             self.collect(ask_device=not is_capturing())
 
-    def _look_for_compiled_steps(self, frame: FrameType) -> None:
+    def _look_for_compiled_steps(self) -> None:
         """A compiled step runs no hooks. It shows as a write to the parameters between two forward passes."""
         none_was_seen = self._steps == self._steps_at_forward
         for follower in [each for each in list(self._followers.values()) if not each.shows_its_steps]:
@@ -256,7 +256,7 @@ class Monitor(ValueChecks):
             has_stepped = none_was_seen and writes not in (None, follower.writes) and internals.has_compiled_anything()
             if has_stepped and (optimizer := follower.optimizer()):
                 self.after_step(follower, seen=False)
-                follower.before_step(optimizer, False, frame)
+                follower.before_step(optimizer, False, None)
         self._steps_at_forward = self._steps
 
     def _checked_group(self, process_group: Any) -> Group | None:

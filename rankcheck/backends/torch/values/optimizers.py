@@ -63,7 +63,7 @@ class Follower:
     def parameters(self) -> list[Any]:
         return [parameter for group in self._groups for parameter in group["params"]]
 
-    def before_step(self, optimizer: Any, has_closure: bool, frame: FrameType) -> None:
+    def before_step(self, optimizer: Any, has_closure: bool, frame: FrameType | None) -> None:
         self._groups, self._has_closure, self._seal = optimizer.param_groups, has_closure, None
         parameters = self.parameters()
         if self.infinite_by_design is None and self._monitor.screen and self._monitor.admits(self):
@@ -74,7 +74,7 @@ class Follower:
         self._note_loads(parameters)
         now = perf_counter()
         if due := [watched for watched in self.watched if watched.is_due(now)]:
-            self._frames = self._monitor.frames_at(frame)
+            self._frames = self._monitor.frames_at(frame) if frame else ()
             self._take_snapshots(due, parameters, optimizer.state)
 
     def after_step(self, seen: bool = True) -> None:
