@@ -208,3 +208,39 @@ def test_a_send_and_its_receive_must_agree_on_the_number_of_elements(sent, recei
         for r, (op, s) in enumerate([("send", sent), ("recv", received)])
     }
     assert [d.field for d in diff_transfer(sides)] == ["shape"] * (math.prod(sent) != math.prod(received))
+
+
+FORMS = [
+    "all_reduce", "all_reduce_coalesced", "broadcast", "gather", "scatter", "all_gather", "all_gather_into_tensor",
+    "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single",
+]  # fmt: skip
+any_tensors = st.builds(TensorMeta, tuples(st.integers(0, 4), max_size=3), st.sampled_from(["float32", "int64"]))
+any_splits = tuples(st.integers(-1, 4), max_size=5)
+any_backend = st.sampled_from(["gloo", "nccl", "ucc", "unknown"])
+
+
+@st.composite
+def malformed_calls(draw, form):
+    """Draw arguments with no regard for whether the buffers, lists and splits fit."""
+    tensors = tuples(any_tensors, min_size=1, max_size=1 if form == "all_to_all_single" else 4)
+    buffers = traits_of(draw(any_backend)).buffers
+    size, splits = draw(st.integers(2, 4)), (draw(any_splits), draw(any_splits))
+    return Arguments(0, size, draw(tensors), draw(tensors), None, None, *splits, buffers)
+
+
+@given(st.sampled_from(FORMS), st.data())
+def test_a_malformed_call_can_be_described_sent_and_compared(form, data):
+    call, other = data.draw(malformed_calls(form)), data.draw(malformed_calls(form))
+    calls = [call, *(replace(other, rank=rank, size=call.size) for rank in range(1, call.size))]
+    for each in calls:
+        fingerprint = describe_call(form, each)
+        assert CollectiveFingerPrint.deserialize(fingerprint.serialize()) == fingerprint
+        assert not fingerprint.splits or 0 <= checksum(each.rank, fingerprint.splits) < MODULUS
+    for difference in differences(calls, form):
+        assert len(difference.values) > 1 and all(value.ranks for value in difference.values)
+
+
+@given(st.sampled_from(FORMS[:-2]), any_backend, st.integers(2, 4), any_tensors, any_tensors, st.integers(0, 5))
+def test_ranks_whose_buffers_are_wrong_in_the_same_way_agree(form, backend, size, own, part, parts):
+    calls = [Arguments(rank, size, [own], [part] * parts, backend=traits_of(backend).buffers) for rank in range(size)]
+    assert len({describe_call(form, call) for call in calls}) == 1

@@ -32,7 +32,7 @@ def test_every_collective_has_a_rule_and_the_group_survives_a_caught_mismatch(ru
             ("shape", lambda: dist.reduce_scatter_tensor(t(n), t(3 * n))),
             ("shape", lambda: world.reduce_scatter_tensor_coalesced([t(n)], [t(3 * n)]).wait()),
             ("splits", lambda: dist.all_to_all_single(t(3 * n), t(6), [n] * 3, [2] * 3)),
-            ("splits", lambda: dist.all_to_all([t(n) for _ in range(3)], [t(2) for _ in range(3)])),
+            ("splits", lambda: dist.all_to_all([t(n) for _ in range(3)], [t(n) for _ in range(3)])),
         ]
         for field, fault in faults:
             with pytest.raises(dist.DistError, match="Detected mismatch between collectives on ranks") as caught:

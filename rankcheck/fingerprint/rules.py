@@ -94,9 +94,10 @@ def _unless_copied(call: Arguments) -> Sequence[TensorMeta]:
 
 def _each_members_shape(call: Arguments) -> dict[str, Any]:
     """If the parts are uneven, list them all: that list is what the ranks must agree on."""
-    if len(call.tensors) != 1 or len(call.whole) != call.size:
+    parts = [part.shape for part in call.whole]
+    if len(call.tensors) != 1 or len(parts) != call.size or len(set(parts)) == 1:
         return {}
-    own, parts = call.tensors[0].shape, [part.shape for part in call.whole]
+    own = call.tensors[0].shape
     if math.prod(own) != math.prod(parts[call.rank]):
         parts[call.rank] = own
     return {"shapes": tuple(parts)} if len(set(parts)) > 1 else {}

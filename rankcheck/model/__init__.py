@@ -1,8 +1,9 @@
 """The vocabulary that the other packages share: ids, calls and their states, a rank's state, findings."""
 
-from rankcheck.model.backends import KNOWN_BACKENDS, implementation_of, traits_of
+from rankcheck.model.backends import KNOWN_BACKENDS, STAND_IN_REFUSES, implementation_of, traits_of
 from rankcheck.model.calls import Call, Caller, Channel, Group, Names, Request
 from rankcheck.model.findings import CommandKind, FaultKind, Finding, Posted, WarningKind
+from rankcheck.model.flaws import Flaw
 from rankcheck.model.frames import BACKWARD, Frame, Origin, make_frames, module_from_path, origin_of
 from rankcheck.model.ids import DEFAULT_GROUP, stable_hash
 from rankcheck.model.launches import DEFAULT_STREAM, Communicator, Launch, Mark, Progress, Standing, head_start
@@ -76,6 +77,7 @@ __all__ = [
     "OPEN",
     "RELEASE",
     "RELEASED",
+    "STAND_IN_REFUSES",
     "STOP",
     "STREAM",
     "TRANSFERS",
@@ -95,6 +97,7 @@ __all__ = [
     "Endpoint",
     "FaultKind",
     "Finding",
+    "Flaw",
     "Frame",
     "Group",
     "GroupRecord",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from rankcheck.fingerprint import BufferRules
+from rankcheck.model.flaws import ALWAYS_REFUSED, Flaw
 
 _NCCL2_IS_DEFAULT_FROM = (2, 15)
 
@@ -32,7 +33,7 @@ class Traits:
     lazy_variable: str = ""  # an environment variable that makes it connect at the first call after all
     has_watchdog: bool = False  # which ends the process when a call on the device times out
     no_watchdog_variables: tuple[str, ...] = ()
-    plain_transfers_only: bool = False  # it refuses to send anything but one dense CPU tensor to another rank
+    refuses: Flaw = ALWAYS_REFUSED  # calls that it fails on their own rank, with nothing sent
     woken_by_timeout: bool = False  # a receive that times out fails every call that is stuck on the group
     shutdown_waits: bool = False  # for every call to end, so after a fault the group must be aborted
     splits_with_parent: bool = False  # every rank of the parent group takes part in a split, and blocks in it
@@ -48,6 +49,20 @@ class Traits:
         return self.pair_communicators is Pairs.ALWAYS or (self.pair_communicators is Pairs.UNLESS_EAGER and not eager)
 
 
+_COMMONLY_REFUSED = ALWAYS_REFUSED | Flaw.SPLITS | Flaw.ROOTS_LIST_LENGTH
+_GLOO_REFUSES = (
+    _COMMONLY_REFUSED | Flaw.SEVERAL_TENSORS | Flaw.MIXED_DTYPES | Flaw.SPARSE_BUT_NO_SUM | Flaw.EVEN_SPLITS
+    | Flaw.ROOTS_PARTS | Flaw.LIST_LENGTH | Flaw.UNLIKE_PARTS | Flaw.FLAT_SHAPE | Flaw.NOT_CONTIGUOUS_EXCHANGE
+    | Flaw.ODD_TRANSFER | Flaw.RARE_DTYPE | Flaw.BITWISE_ON_FLOATS | Flaw.PREMUL_SUM
+)  # fmt: skip
+_NCCL_REFUSES = (
+    _COMMONLY_REFUSED | Flaw.SEVERAL_TENSORS | Flaw.MIXED_DTYPES | Flaw.SPARSE_ALL_REDUCE | Flaw.ROOTS_PARTS
+    | Flaw.OWN_PART_SIZE | Flaw.FLAT_SIZE | Flaw.NOT_CONTIGUOUS | Flaw.GAPS | Flaw.ANY_SOURCE | Flaw.COALESCED_LISTS
+    | Flaw.BITWISE
+)  # fmt: skip
+# Under `rankcheck run --cpu`, where Gloo is made to take what NCCL takes.
+STAND_IN_REFUSES = _COMMONLY_REFUSED | Flaw.OWN_PART_SIZE | Flaw.FLAT_SIZE | Flaw.ODD_TRANSFER
+
 _NCCL = Traits(
     BufferRules(copies_even_all_gather=True),
     uses_tags=False,
@@ -57,8 +72,14 @@ _NCCL = Traits(
     no_watchdog_variables=("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
     shutdown_waits=True,
     splits_with_parent=True,
+    refuses=_NCCL_REFUSES,
 )
-_NCCL2 = replace(_NCCL, pair_communicators=Pairs.NEVER, connects_at_creation=True)
+_NCCL2 = replace(
+    _NCCL,
+    pair_communicators=Pairs.NEVER,
+    connects_at_creation=True,
+    refuses=_COMMONLY_REFUSED | Flaw.FLAT_SIZE,  # its source was not read, so only what could not be run at all
+)
 _TRAITS = {
     "gloo": Traits(
         BufferRules(copies_inputs=True, reduce_scatter_forms_differ=True, one_dtype_in_all_to_all=True),
@@ -66,7 +87,7 @@ _TRAITS = {
         queues_on_device=False,
         connects_at_creation=True,
         lazy_variable="TORCH_GLOO_LAZY_INIT",
-        plain_transfers_only=True,
+        refuses=_GLOO_REFUSES,
         woken_by_timeout=True,
     ),
     "nccl": _NCCL,

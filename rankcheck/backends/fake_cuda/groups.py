@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -11,20 +10,20 @@ from typing import Any
 import torch.distributed as dist
 
 from rankcheck.backends.fake_cuda.callers import sees_gpus
+from rankcheck.backends.stand_ins import asked_for
 
 NCCL = dist.Backend.NCCL
-_asked_for: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def stands_in(group: Any) -> bool:
     """Say whether a group plays NCCL. One that was asked for on Gloo keeps Gloo's ways."""
     group = dist.group.WORLD if group is None else group
-    return isinstance(group, dist.ProcessGroup) and group in _asked_for
+    return isinstance(group, dist.ProcessGroup) and group in asked_for
 
 
 def adopt_world() -> None:
     """Let a default group that exists already play NCCL."""
-    _asked_for[dist.group.WORLD] = NCCL
+    asked_for[dist.group.WORLD] = NCCL
 
 
 def create(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +31,7 @@ def create(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(plain).bind(*args, **kwargs).arguments
     asked = str(given.get("backend") or "undefined").lower()
     if asked == "undefined":
-        asked = _asked_for.get(dist.group.WORLD, "") if dist.is_initialized() else NCCL
+        asked = asked_for.get(dist.group.WORLD, "") if dist.is_initialized() else NCCL
     given.pop("device_id", None)
     if NCCL not in asked:  # Gloo by its plain name serves CUDA too, which the kernels in `collectives` count on
         return plain(**given | ({"backend": "gloo"} if asked == "cpu:gloo" else {}))
@@ -41,7 +40,7 @@ def create(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
     made = plain(**given | {"backend": "gloo"})
     group = dist.group.WORLD if plain.__name__ == "init_process_group" else made
     if isinstance(group, dist.ProcessGroup):
-        _asked_for[group] = asked
+        asked_for[group] = asked
     return made
 
 
@@ -64,7 +63,7 @@ def split(
     _splits[tuple(own)] = number = _splits.get(tuple(own), 0) + 1
     dist.distributed_c10d._process_group_name = lambda *args, **kwargs: f"split{number}-" + "-".join(map(str, own))
     try:
-        return dist.new_group(own, timeout, backend or _asked_for.get(parent), group_desc=group_desc)
+        return dist.new_group(own, timeout, backend or asked_for.get(parent), group_desc=group_desc)
     finally:
         world.group_count, dist.distributed_c10d._process_group_name = count, name
 
@@ -73,7 +72,7 @@ _splits: dict[tuple[int, ...], int] = {}  # how often each set of ranks has been
 
 
 def backend_of(plain: Any, group: Any = None) -> Any:
-    return _asked_for[group or dist.group.WORLD] if stands_in(group) and sees_gpus() else plain(group)
+    return asked_for[group or dist.group.WORLD] if stands_in(group) and sees_gpus() else plain(group)
 
 
 def is_backend_available(plain: Any, backend: str) -> Any:

@@ -7,12 +7,24 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rankcheck.backends.stand_ins import asked_for
 from rankcheck.backends.torch import internals
-from rankcheck.backends.torch.ops import Op, flat, meta, reduce_op_name, work_of
+from rankcheck.backends.torch.ops import Op, flat, meta, work_of
 from rankcheck.backends.torch.streams import Streams
+from rankcheck.backends.torch.validity import find_flaw, read_call
 from rankcheck.capture import headroom
 from rankcheck.fingerprint import Arguments, describe_call
-from rankcheck.model import ASYNC, BLOCKING, MONITORED_BARRIER, STREAM, Call, Communicator, Request, traits_of
+from rankcheck.model import (
+    ASYNC,
+    BLOCKING,
+    MONITORED_BARRIER,
+    STAND_IN_REFUSES,
+    STREAM,
+    Call,
+    Communicator,
+    Request,
+    traits_of,
+)
 from rankcheck.wrapper import CheckedGroup, Session
 
 _plain_wait: Callable[..., Any] = dist.Work.wait
@@ -48,35 +60,27 @@ class TorchGroup(CheckedGroup):
         return request
 
     def _describe(self, op: Op, arguments: Sequence[Any], style: str) -> Request | None:
-        """Return None for a call that the backend will refuse before it counts it."""
+        """Return None for a call that is not to be checked, such as one that the backend will refuse."""
         named, members = op.by_name(arguments), self.group.members
-        own, whole = (() if index is None else flat(arguments[index]) for index in (op.own, op.whole))
+        local = read_call(op, arguments, self.group.position, len(members))
+        own, whole, peer = local.own, local.whole, local.peer
         tensors = own or [tensor for argument in arguments for tensor in flat(argument)]
         device = tensors[0].device.type if tensors else "cpu"
         backend = self._backends.get(device, "")
         traits = traits_of(backend)
-        root, peer = named.get("root_rank"), named.get("dst", named.get("src"))
-        if not backend or traits.is_fake or any(r is not None and not 0 <= r < len(members) for r in (root, peer)):
+        if not backend or traits.is_fake or (op.is_transfer and traits.uses_tags is None):
             return None
-        if (
-            op.is_transfer
-            and traits.plain_transfers_only
-            and not (len(own) == 1 and _is_plain(own[0]) and device == "cpu")
-        ):
-            return None
-        if op.is_transfer and (
-            traits.uses_tags is None or (traits.plain_transfers_only and peer == self.group.position)
-        ):
+        if find_flaw(local, STAND_IN_REFUSES if self.inner in asked_for else traits.refuses):
             return None
         call = Arguments(
             rank=self.group.position,
             size=len(members),
             tensors=[meta(tensor) for tensor in own],
             whole=[meta(tensor) for tensor in whole],
-            root=root,
-            reduce_op=None if op.reduce_op is None else reduce_op_name(arguments[op.reduce_op]),
-            send_splits=named.get("input_split_sizes", ()),
-            receive_splits=named.get("output_split_sizes", ()),
+            root=local.root,
+            reduce_op=local.reduce_op,
+            send_splits=local.send_splits,
+            receive_splits=local.receive_splits,
             backend=traits.buffers,
         )
         on_device = device != "cpu" and traits.queues_on_device
@@ -106,7 +110,7 @@ class TorchGroup(CheckedGroup):
             peer=None if peer is None else members[peer],
             group_peer=peer,
             communicator=communicator,
-            tag=named.get("tag", 0) if traits.uses_tags else 0,
+            tag=local.tag if traits.uses_tags else 0,
             timeout=milliseconds / 1000 if milliseconds > 0 else None,
             may_hold=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
         )
@@ -129,7 +133,3 @@ class TorchGroup(CheckedGroup):
         if traits_of(self._backends.get("cpu", "")).woken_by_timeout and (inner := self.inner) is not None:
             internals.wake_by_timeout(inner, _plain_wait)
         return all(traits_of(backend).woken_by_timeout for backend in self._backends.values())
-
-
-def _is_plain(tensor: Any) -> bool:
-    return not tensor.is_sparse and bool(tensor.is_contiguous())

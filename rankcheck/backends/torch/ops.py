@@ -24,13 +24,13 @@ _FORMS = {
     "allreduce_coalesced_": _Form("all_reduce_coalesced", "tensors"),
     "broadcast_": _Form("broadcast", "tensors"),
     "reduce_": _Form("reduce", "tensors"),
-    "gather_": _Form("gather", "input_tensors"),
+    "gather_": _Form("gather", "input_tensors", "output_tensors"),
     "gather_into_tensor_": _Form("gather", "input_tensor"),
-    "scatter_": _Form("scatter", "output_tensors"),
+    "scatter_": _Form("scatter", "output_tensors", "input_tensors"),
     "allgather_": _Form("all_gather", "input_tensors", "output_tensors"),
-    "_allgather_base_": _Form("all_gather_into_tensor", "input_tensor"),
-    "allgather_coalesced_": _Form("all_gather_into_tensor", "input_list"),
-    "allgather_into_tensor_coalesced_": _Form("all_gather_into_tensor", "inputs"),
+    "_allgather_base_": _Form("all_gather_into_tensor", "input_tensor", "output_tensor"),
+    "allgather_coalesced_": _Form("all_gather_into_tensor", "input_list", "output_lists"),
+    "allgather_into_tensor_coalesced_": _Form("all_gather_into_tensor", "inputs", "outputs"),
     "reduce_scatter_": _Form("reduce_scatter", "output_tensors", "input_tensors"),
     "_reduce_scatter_base_": _Form("reduce_scatter_tensor", "output_tensor", "input_tensor"),
     "reduce_scatter_tensor_coalesced_": _Form("reduce_scatter_tensor", "outputs", "inputs"),
@@ -54,6 +54,7 @@ class Op:
         form = _FORMS.get(operator.name, _Form(operator.name.strip("_")))
         if not {form.own, form.whole} <= {"", *names}:
             form = _Form(operator.name.strip("_"))
+        self.name = operator.name if form.own else ""  # c10d's, if we can read its tensors
         self.form = form.name
         self.is_transfer = form.name in ("send", "recv")
         self.group = names.index("process_group")
