@@ -9,13 +9,11 @@ from tests.oracle import outcome
 from tests.simulation import Simulation
 
 
-def random_program(seed):
-    """Build a correct program, and then often damage it."""
-    rng = random.Random(seed)
+def correct_program(rng, most_steps, share_async):
     size = rng.choice([2, 2, 3, 3, 4, 5, 6, 10, 20])
     groups = [list(range(size))] + [sorted(rng.sample(range(size), rng.randint(2, size))) for _ in range(3)]
     programs = [[] for _ in range(size)]
-    for number in range(rng.randint(1, 12)):
+    for number in range(rng.randint(1, most_steps)):
         group = rng.randrange(len(groups))
         if rng.random() < 0.6:
             op = rng.choice(["all_reduce", "all_reduce", "all_gather", "gather", "broadcast", "all_to_all"])
@@ -26,7 +24,14 @@ def random_program(seed):
             source = None if tag > 1 else sender
             steps = {sender: ("send", group, receiver, tag, 4), receiver: ("recv", group, source, tag, 4)}
         for rank, step in steps.items():
-            programs[rank].append((*step, number if rng.random() < 0.25 else None))
+            programs[rank].append((*step, number if rng.random() < share_async else None))
+    return groups, programs
+
+
+def random_program(seed):
+    """Build a correct program, and then often damage it."""
+    rng = random.Random(seed)
+    groups, programs = correct_program(rng, 12, 0.25)
     for _ in range(rng.choice([0, 1, 1, 2, 3])):
         damage(rng, rng.choice(programs))
     if rng.random() < 0.3:
@@ -34,13 +39,33 @@ def random_program(seed):
     for steps in programs:
         if rng.random() < 0.15:
             steps.insert(rng.randint(0, len(steps)), ("sleep", rng.choice([0.3, 1.5, 7])))
-        for step in [step for step in steps if step[0] not in ("sleep", "create") and step[-1] is not None]:
-            steps.insert(rng.randint(steps.index(step) + 1, len(steps)), ("wait", step[-1]))
+        add_waits(rng, steps)
     if rng.random() < 0.1:  # leave early, with no call in flight
         steps = rng.choice(programs)
         quiet = [i for i in range(len(steps) + 1) if not in_flight(steps[:i])]
         steps.insert(rng.choice(quiet), ("exit",))
     return groups, programs
+
+
+def repeating_program(seed):
+    """Run a correct step hundreds of times. In the last, one rank or two may depart from it, or one may stop."""
+    rng = random.Random(seed)
+    groups, bodies = correct_program(rng, 4, 0.7)
+    repeats, lasts = rng.randint(100, 300), [list(body) for body in bodies]
+    ending = rng.choice(["none", "one departs", "two depart", "one stops"])
+    for last in rng.sample(lasts, {"one departs": 1, "two depart": 2}.get(ending, 0)):
+        damage(rng, last)
+    if ending == "one stops":
+        rng.choice(lasts)[:] = [("exit",)]
+    for steps in (*bodies, *lasts):
+        add_waits(rng, steps)
+    pause = [("sleep", rng.choice([0.05, 0.3]))]
+    return groups, [(body * (repeats // 4) + pause * rng.randrange(2)) * 4 + last for body, last in zip(bodies, lasts)]
+
+
+def add_waits(rng, steps):
+    for step in [step for step in steps if step[0] in ("collective", "send", "recv") and step[-1] is not None]:
+        steps.insert(rng.randint(steps.index(step) + 1, len(steps)), ("wait", step[-1]))
 
 
 def add_creations(rng, groups, programs):
@@ -85,13 +110,15 @@ def blames_rightly(report, truth):
     return all(following in truth.stuck.get(rank, ()) for rank, following in ring)
 
 
-def check(seeds):
+def check(seeds, make=random_program):
     kinds = Counter()
     for seed in seeds:
-        groups, programs = random_program(seed)
+        groups, programs = make(seed)
         mode = "watch" if seed % 3 == 0 else "strict"
-        job = Simulation(groups, programs, mode, seed, lag=0.3 * (seed % 2)).run()
-        story = f"seed {seed}, {mode}: {job.endings}\n{job.report}\n{groups}\n" + "\n".join(map(str, programs))
+        job = Simulation(groups, programs, mode, seed, lag=0.3 * (seed % 2)).run(600)
+        story = f"seed {seed}, {mode}: {job.endings}\n{job.report}\n{groups}\n" + "\n".join(
+            str(steps[-30:]) for steps in programs
+        )
         assert len(job.endings) == len(programs) and not job.said, story
         if (truth := outcome(groups, programs)).completes:
             assert job.report is None and set(job.endings.values()) == {"done"}, story
@@ -120,3 +147,12 @@ def test_senders_of_a_gather_may_leave_with_their_relay(mode):
 @pytest.mark.parametrize("first", range(0, 10_000, 1000))
 def test_ten_thousand_random_programs(first):
     print(check(range(first, first + 1000)))
+
+
+def test_programs_that_repeat_before_they_depart():
+    assert set(check(range(24), repeating_program)) >= {"completes", "mismatch", "missing"}
+
+
+@pytest.mark.slow
+def test_many_programs_that_repeat_before_they_depart():
+    print(check(range(500), repeating_program))

@@ -79,8 +79,9 @@ class Devices:
     def call(self, rank, group, line, device="cuda", manner=STREAM):
         fingerprint = describe_call("all_reduce", Arguments(rank, 2, [TensorMeta((4,), "float32", device)]))
         request = Request(fingerprint, rank, device, manner, on_device=device != "cpu", may_hold=manner == BLOCKING)
+        site = line if isinstance(line, Site) else Site((Frame("train.py", line),))
         with self.job.sessions[rank].locked() as engine:
-            call = engine.post(self.groups[rank][group], request, Site((Frame("train.py", line),)), 0, self.job.now)
+            call = engine.post(self.groups[rank][group], request, site, 0, self.job.now)
             if not engine.holds(call, self.job.now):
                 engine.give_way(call)
                 engine.end_wait(0)
@@ -137,16 +138,19 @@ def test_a_rank_lost_in_a_call_gets_time_to_finish_it_if_a_firewall_could_be_the
     assert "in the middle of" in job.run(4).report.headline
 
 
-def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped():
-    devices, calls = Devices(mode="watch"), MAX_ROUNDS + 500
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_rank_far_ahead_keeps_bounded_queues_and_says_what_it_dropped(repeats):
+    devices, calls = Devices(mode="watch"), (2 * MAX_ROUNDS if repeats else MAX_ROUNDS) + 500
+    sites = [Site((Frame("train.py", line),)) for line in range(1 if repeats else calls)]
     for rank in (0, 1):
-        for _ in range(calls):
-            devices.call(rank, 0, line=1)
+        for number in range(calls):
+            devices.call(rank, 0, sites[number % len(sites)])
         devices.job.run(1)
         assert all(len(s.engine._collectives.gather.rounds) <= MAX_ROUNDS for s in devices.job.sessions)
+        assert all(len(list(s.engine.open_calls())) <= 2 * MAX_ROUNDS + 1 for s in devices.job.sessions)
     assert "not compared" in devices.job.said["dropping"] and not devices.job.reports
     late = devices.job.sessions[1].engine
-    assert late.tally().uncompared + len(list(late.open_calls())) == 500
+    assert late.tally().uncompared + len(list(late.open_calls())) == 500 - repeats
 
 
 def test_a_relay_that_holds_the_gil_after_its_call_leaves_the_job_checked():

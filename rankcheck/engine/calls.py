@@ -23,13 +23,10 @@ class CallLog:
         self.callers: dict[int, Caller] = {}
         self._on_dispute = on_dispute
 
-    def add(self, call: Call, hold: float) -> None:
-        """Take in a new call, which may wait up to `hold` seconds for the other ranks."""
-        if hold:
-            call.stage, call.hold_until = HELD, call.time + hold
-        call.site.calls += 1
-        self.open[call.serial] = call
-        self.history.append(call)
+    def hold(self, call: Call, seconds: float) -> None:
+        """Let a new call wait so long for the other ranks."""
+        if seconds:
+            call.stage, call.hold_until = HELD, call.time + seconds
 
     def move(self, call: Call, event: CallEvent) -> None:
         if stage := TRANSITIONS[call.stage].get(event):

@@ -1,72 +1,173 @@
-"""Match collectives: send each call's fingerprint, and compare when the others' are in."""
+"""Match collectives. One that was predicted goes into a log; any other is sent at once, and compared in a round."""
 
 from __future__ import annotations
 
+import math
 import weakref
+from collections import deque
 from collections.abc import Collection
 
+from rankcheck.diagnosis import MAX_DIVERGENCES
 from rankcheck.engine.calls import CallLog
-from rankcheck.engine.context import Context
+from rankcheck.engine.context import Context, remember
 from rankcheck.engine.divergences import CallsiteDivergences
 from rankcheck.engine.groups import Groups
+from rankcheck.engine.holds import Holds
+from rankcheck.engine.prediction import Pattern
+from rankcheck.engine.repeats import ChannelLog, Repeats
 from rankcheck.fingerprint import agree
-from rankcheck.helper import MAX_ROUNDS, AllGather, Route, Share, Up
-from rankcheck.model import AGREE, CLOSE, CREATE, DIFFER, OPEN, Call, CallEvent, Group
+from rankcheck.helper import MAX_ROUNDS, AllGather, Demand, Route, Share, Up
+from rankcheck.model import AGREE, BLOCKING, CLOSE, CREATE, DIFFER, OPEN, STOP, Call, CallEvent, Group
 
-_MAX_OPEN = MAX_ROUNDS // 2  # beyond this the oldest call is dropped, before a peer would stop listening
+_MAX_OPEN_ROUNDS = MAX_ROUNDS // 2  # beyond this the oldest is dropped, before a peer would stop listening
+_DEMAND_SECONDS = 0.03  # a round that has taken this long may lack ranks that predicted their call
+_LOST_ROUND_SECONDS = 10.0  # one that a later round has overtaken by this much has lost a part
 
 
 class Collectives:
     """Compares the nth call of each channel with the other members' nth calls."""
 
-    def __init__(self, context: Context, log: CallLog, groups: Groups, divergences: CallsiteDivergences) -> None:
+    def __init__(
+        self, context: Context, log: CallLog, groups: Groups, divergences: CallsiteDivergences, holds: Holds
+    ) -> None:
         self.dropped = 0  # calls that were never compared
-        self.gather = AllGather(context.outbox, self._done, self._differ, witnessed=not context.is_strict)
-        self._rank = context.rank
+        self.gather = AllGather(context.outbox, self._done, self._differ)
+        self.repeats = Repeats(context, self._confirm, self._announce_late, self._drop_repeat)
+        self._context = context
         self._ignore = context.settings.ignore
         self._log = log
         self._groups = groups
         self._divergences = divergences
+        self._holds = holds
+        self._logs = self.repeats.logs
+        self._announced: dict[int, Call] = {}  # those whose rounds are open, by serial
+        self._undemanded: deque[Call] = deque()
         self._routes: weakref.WeakKeyDictionary[Group, Route] = weakref.WeakKeyDictionary()
 
-    def route(self, group: Group) -> Route:
-        return self._routes.get(group) or self._routes.setdefault(group, Route(self._rank, group.members))
-
     def post(self, call: Call) -> None:
-        route = self.route(call.group)
+        request, channel = call.request, call.channel
+        log = self._logs.get(channel.id) or self._new_log(call)
+        first = log.pattern.follow((call.body, call.site.compared_key, request.checksum), call.sequence)
+        blocks = request.manner is BLOCKING and self._holds.blocks(call)
+        awaited = first in log.pattern.prompt or (
+            self.gather.rounds and (channel.id, call.sequence) in self.gather.rounds
+        )
+        call.repeats = first
+        if first and not (blocks or awaited):
+            log.entries.append(first)
+            log.calls.append(call)
+            return
+        after_repeats = bool(log.entries and log.entries[-1])
+        log.entries.append(0)
+        log.calls.append(call)
+        self._log.hold(call, math.inf if blocks else 0.0 if first else self._holds.allow(call, log.pattern.is_steady))
+        if after_repeats and not first:  # this may be a fault, whose report needs the earlier calls compared
+            self.repeats.report([log])
+        self.announce(call)
+
+    def skip(self, call: Call) -> None:
+        """Take in a call that counts and is never compared, since a verdict has stopped its round."""
+        log = self._logs.get(call.channel.id) or self._new_log(call)
+        log.entries.append(0)
+        log.calls.append(call)
+        log.pattern = Pattern()
+
+    def announce(self, call: Call) -> None:
+        route = self._route(call.group)
         detail = call.detail if route.direct else None
         share = Share(call.channel.id, call.sequence, call.body, call.site.compared_key, call.request.checksum, detail)
-        self.gather.contribute(route, share, call)
-        if len(self._log.open) > _MAX_OPEN:
-            self._drop_oldest()
+        call.is_announced = True
+        if call.serial:
+            self._announced[call.serial] = call
+            self._undemanded.append(call)
+        self.gather.contribute(route, share, call, witnessed=call.hold_until < math.inf)
+        if len(self._announced) > _MAX_OPEN_ROUNDS:
+            self._drop(next(call for call in self._announced.values() if call.status is OPEN))
 
     def close(self, call: Call, event: CallEvent) -> None:
         """End a call's comparison without waiting for its round."""
         self.gather.discard(call.channel.id, call.sequence)
+        self._announced.pop(call.serial, None)
         self._log.move(call, event)
+        if event is STOP and (log := self._logs.get(call.channel.id)):
+            log.pattern = Pattern()  # or a repeat of this call would pass for agreed
+
+    def on_part(self, peer: int, part: Share | Up) -> None:
+        self.gather.on_part(peer, part)
+        if (log := self._logs.get(part.channel)) and (call := log.call(part.sequence)) and not call.is_announced:
+            self.repeats.report([log])
+            self._announce_late(call)
+
+    def on_demand(self, peer: int, demand: Demand) -> None:
+        log = self._logs.get(demand.channel)
+        if log is None or demand.sequence > log.channel.count:
+            self.gather.expect(demand.channel, demand.sequence)
+        elif call := log.call(demand.sequence):
+            if demand.every_time and call.repeats:
+                log.pattern.prompt.add(call.repeats)
+            self._announce_late(call)
 
     def others_are_waiting(self) -> bool:
-        return any(entry.owner is None for entry in self.gather.rounds.values())
+        return any(entry.owner is None for entry in self.gather.rounds.values()) or self.repeats.others_are_ahead()
+
+    def is_relaying(self) -> bool:
+        """Say whether a round waits for this rank to pass messages on, while its call has gone ahead."""
+        newest = next(reversed(self._announced.values()), None)
+        return bool(newest and newest.forwarded and not self._route(newest.group).direct)
+
+    def tick(self) -> None:
+        self.repeats.tick()
+        while self._undemanded and self._context.now - self._undemanded[0].time > _DEMAND_SECONDS:
+            call = self._undemanded.popleft()
+            if call.serial in self._announced and call.sequence > 1:
+                log, route = self._logs.get(call.channel.id), self._route(call.group)
+                every_time = call.hold_until == math.inf or bool(log and call.repeats in log.pattern.prompt)
+                if every_time or not route.direct:  # in a small group the share has asked already
+                    peers = self.gather.unheard(call.channel.id, call.sequence)
+                    self._context.outbox.send(peers, Demand(call.channel.id, call.sequence, every_time))
 
     def tidy(self) -> None:
         """Drop the rounds that can no longer finish, because a part of them was dropped."""
-        for call in list(self._log.open.values()):
-            if call.status is OPEN and call.sequence < call.channel.last_agreed:
+        for call in list(self._announced.values()):
+            is_overtaken = call.sequence < call.channel.last_agreed
+            if call.status is OPEN and is_overtaken and self._context.now - call.time > _LOST_ROUND_SECONDS:
                 self._drop(call)
-        if len(self.gather.rounds) > len(self._log.open):
+        if len(self.gather.rounds) > len(self._announced):
             counts = {channel.id: channel.count for group in self._groups for channel in group.channels.values()}
             for (channel, sequence), entry in list(self.gather.rounds.items()):
                 if entry.owner is None and sequence <= counts.get(channel, 0):
                     self.gather.discard(channel, sequence)
 
-    def _drop_oldest(self) -> None:
-        calls = self._log.open.values()
-        if oldest := next((c for c in calls if c.status is OPEN and c.forwarded and not c.request.is_transfer), None):
-            self._drop(oldest)
+    def _route(self, group: Group) -> Route:
+        return self._routes.get(group) or self._routes.setdefault(group, Route(self._context.rank, group.members))
+
+    def _new_log(self, call: Call) -> ChannelLog:
+        log = self._logs[call.channel.id] = ChannelLog(call.group, call.channel, self._route(call.group))
+        log.start = call.sequence
+        return log
+
+    def _announce_late(self, call: Call) -> None:
+        if call.status is OPEN and not call.is_announced:
+            self.announce(call)
+
+    def _confirm(self, log: ChannelLog, calls: list[Call]) -> None:
+        for call in calls if log.divergent else ():
+            for site, rank in log.divergent.get(call.repeats, {}).items() if call.status is OPEN else ():
+                self._divergences.note(call, site, rank)
+        move = self._log.move
+        for call in calls:
+            if call.is_announced:
+                self.close(call, AGREE)
+            else:
+                move(call, AGREE)
 
     def _drop(self, call: Call) -> None:
         self.dropped += 1
         self.close(call, CLOSE)
+
+    def _drop_repeat(self, call: Call) -> None:
+        if call.status is OPEN and not call.is_announced:
+            self._drop(call)
 
     def _done(self, call: Call, fold: Up | None) -> None:
         if fold:
@@ -76,11 +177,16 @@ class Collectives:
                 return
             self.gather.discard(call.channel.id, call.sequence)
             if call.site.compared_key and call.request.op != CREATE:
-                for site, rank in fold.sites.items():
-                    if site != call.site.key:
-                        self._divergences.note(call, site, rank)
-        call.channel.last_agreed = call.sequence
+                self._note_other_sites(call, {site: rank for site, rank in fold.sites.items() if site != call.site.key})
+        call.channel.last_agreed = max(call.sequence, call.channel.last_agreed)
+        self._announced.pop(call.serial, None)
         self._log.move(call, AGREE)
+
+    def _note_other_sites(self, call: Call, others: dict[int, int]) -> None:
+        for site, rank in others.items():
+            self._divergences.note(call, site, rank)
+        if others and not call.repeats and (log := self._logs.get(call.channel.id)):
+            remember(log.divergent, call.sequence, others, MAX_DIVERGENCES)
 
     def _differ(self, call: Call, bodies: Collection[bytes]) -> None:
         if not agree(frozenset(bodies), self._ignore):

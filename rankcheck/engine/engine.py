@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -29,12 +30,15 @@ from rankcheck.fingerprint import CollectiveFingerPrint, from_bytes, to_bytes
 from rankcheck.helper import (
     Answer,
     Ask,
+    Demand,
     Down,
     Farewell,
     Go,
+    Logs,
     Note,
     Nudge,
     Off,
+    PutOff,
     Share,
     Surveys,
     Tell,
@@ -91,10 +95,10 @@ class Engine:
         self._log = log = CallLog(self.investigate)
         self._groups = groups = Groups()
         self._roster = roster = Roster(context.outbox)
-        self._holds = Holds(context)
+        self._holds = holds = Holds(context)
         self._divergences = divergences = CallsiteDivergences(log, groups)
-        self._collectives = collectives = Collectives(context, log, groups, divergences)
-        self._transfers = Transfers(context, log)
+        self._collectives = collectives = Collectives(context, log, groups, divergences, holds)
+        self._transfers = Transfers(context, log, holds)
         self._launches = launches = Launches(context, log)
         self._snapshots = Snapshots(context, log, groups, roster, collectives, divergences, launches)
         self._verdicts = Verdicts(context, log, groups, roster, collectives, self._snapshots, launches)
@@ -104,8 +108,11 @@ class Engine:
         self._alert_until = self._tidied_at = 0.0
         self._said_dropped = False
         self._handlers: dict[type, Callable[[int, Any], None]] = {
-            Share: collectives.gather.on_part,
-            Up: collectives.gather.on_part,
+            Share: collectives.on_part,
+            Up: collectives.on_part,
+            Logs: collectives.repeats.on_logs,
+            Demand: collectives.on_demand,
+            PutOff: self._transfers.on_put_off,
             Down: collectives.gather.on_down,
             Witness: collectives.gather.on_witness,
             Ask: self._on_ask,
@@ -120,6 +127,10 @@ class Engine:
         }
 
     # The job and its groups.
+
+    @property
+    def serial(self) -> int:
+        return self._log.serial
 
     @property
     def job(self) -> str:
@@ -145,7 +156,8 @@ class Engine:
         channel = group.channel("hello")
         channel.count = sequence
         call = Call(0, group, channel, Request(CollectiveFingerPrint(op="hello"), 0), Site(()), 0, 0.0)
-        self._collectives.post(call)
+        self._log.hold(call, math.inf)
+        self._collectives.announce(call)
         return call
 
     def add_group(self, number: int, name: str, members: Sequence[int], timeout: float | None) -> Group:
@@ -192,8 +204,10 @@ class Engine:
             call.body = _with_names(request.body, *names)
         if handling:
             call.handling = handling
-        log.add(call, self._holds.allow(call))
-        caller = log.caller(thread)
+        site.calls += 1
+        log.open[call.serial] = call
+        log.history.append(call)
+        caller = log.callers.get(thread) or log.caller(thread)
         caller.waits_for, caller.since = call, now
         if request.is_transfer:
             call.peer = request.peer
@@ -203,6 +217,8 @@ class Engine:
             self._collectives.post(call)
             if request.on_device:
                 self._watchdog.saw_device_call(call)
+        if not call.is_announced and call.stage is RELEASED and len(channel.unforwarded) < 2:
+            log.move(call, FORWARD)  # a predicted call has nothing to wait for
         return call
 
     def holds(self, call: Call, now: float) -> bool:
@@ -211,8 +227,6 @@ class Engine:
         if call.stage is HELD or call.stage is BLOCKED:
             if now < call.hold_until:
                 return True
-            if call.stage is HELD:
-                self._holds.expired(call)
             log.move(call, EXPIRE)
         queue = call.channel.unforwarded
         if len(queue) > 1 and call.stage is RELEASED:
@@ -222,6 +236,8 @@ class Engine:
                 log.move(earlier, RELEASE)
             if ahead:
                 return True
+        if call.hold_until and call.stage is RELEASED:
+            self._holds.spend(call, now)
         log.move(call, FORWARD)
         return False
 
@@ -300,6 +316,15 @@ class Engine:
         caller = self._log.caller(thread)
         caller.waits_for, caller.brief, caller.failed = None, False, False
 
+    def handed_over(self, call: Call) -> bool:
+        """Note that the backend has returned: as `end_wait`, and then `give_way`."""
+        caller = self._log.callers.get(call.thread) or self._log.caller(call.thread)
+        caller.waits_for, caller.brief, caller.failed = None, False, False
+        queue = call.channel.unforwarded
+        if call in queue:
+            queue.remove(call)
+        return bool(queue)
+
     def give_way(self, call: Call) -> bool:
         """Give up a call's place in its channel's order. Say whether another thread's call is behind it."""
         queue = call.channel.unforwarded
@@ -356,6 +381,8 @@ class Engine:
         if self.off:
             return
         self._surveys.tick(now)
+        self._collectives.tick()
+        self._transfers.tick()
         self._inquiry.tick()
         self._launches.tick()
         self._watchdog.tick(now)
@@ -370,22 +397,29 @@ class Engine:
             self.stand_down(f"rank {rank} has thousands of receives behind one from any source")
         if self._verdicts.latest:
             self._verdicts.tick()
+        if self._roster.own_ending:
+            self._report()
 
     def is_needed_promptly(self) -> bool:
         """Say whether a peer may be waiting on this rank's reply while no caller here is listening."""
         if self._context.now < self._alert_until:
             return True
-        if not self._context.is_strict or not self._log.open:
-            return False
-        newest = next(reversed(self._log.open.values()))
-        relays = newest.forwarded and not self._collectives.route(newest.group).direct
-        return relays or bool(self._transfers.behind_any_source)
+        return self._context.is_strict and (self._collectives.is_relaying() or bool(self._transfers.behind_any_source))
 
     def on_message(self, peer: int, message: tuple[Any, ...]) -> None:
         if not self.off:
             self._handlers[type(message)](peer, message)
         elif not isinstance(message, (Off, Farewell)):
             self._context.outbox.send((peer,), Off(self.off))
+
+    def on_last_words(self, peer: int, messages: Sequence[Witness | Transfer]) -> None:
+        """Take the last calls that a peer which has died had not sent at once. Some it has sent since."""
+        heard = self._transfers.last_heard(peer)
+        # Unless they reach back to one that was heard, some may be lacking, and transfers would be paired wrongly.
+        is_whole = any(isinstance(message, Transfer) and message.serial <= heard for message in messages)
+        for message in messages:
+            if isinstance(message, Witness) or (is_whole and message.serial > heard):
+                self.on_message(peer, message)
 
     def on_gone(self, peer: int, cut_off: bool) -> None:
         """Note that a peer's process has ended. It was `cut_off` if this rank had a working connection to it."""
@@ -435,6 +469,7 @@ class Engine:
     def begin_leaving(self, ending: Ending) -> None:
         self._roster.own_ending = ending
         self._launches.draining_thread = 0
+        self._report()
 
     def release_all(self) -> None:
         """Check no further call, and hold none."""
@@ -448,6 +483,11 @@ class Engine:
         broken = any(group.broken_by for group in self._groups)
         return Tally(self._log.serial, uncompared, self._groups.calls_by_group(), broken)
 
+    def _report(self) -> None:
+        """Send at once all that has been put off."""
+        self._collectives.repeats.report()
+        self._transfers.report()
+
     def _on_farewell(self, peer: int, farewell: Farewell) -> None:
         self._roster.farewells[peer] = farewell.state
         self._watchdog.on_departure(peer, killed=False)
@@ -459,6 +499,7 @@ class Engine:
     def _answer(self, asked: Any, reply: Callable[[Any], None]) -> None:
         question, rank, farewells = Question(*asked), self._context.rank, self._roster.farewells
         self._watchdog.was_asked(rank)
+        self._report()
         self._alert_until = self._context.now + _ALERT_SECONDS
 
         def answer() -> None:
@@ -491,6 +532,7 @@ class Engine:
                 if command.kind is CommandKind.SETTLE:
                     self._collectives.close(call, AGREE)
                 else:
+                    call.site.returns_early |= command.for_good
                     self._log.move(call, RELEASE)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankcheck._ranks import name_ranks
-from rankcheck.diagnosis import Evidence, explain_finding
-from rankcheck.model import CREATE, CommandKind, FaultKind, Finding, is_left_to_watchdog
+from rankcheck.diagnosis import Evidence, derive_divergences, explain_finding
+from rankcheck.model import CREATE, OPEN, CommandKind, FaultKind, Finding, is_left_to_watchdog, may_return_early
 from rankcheck.report import Report
 
 
@@ -32,6 +32,7 @@ class Command:
     sequence: int
     rank: int | None = None  # the only rank that it is for
     reason: str = ""
+    for_good: bool = False  # later calls from that line are not to block either
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class News:
 def reach_verdict(finding: Finding, evidence: Evidence, latest: Report | None) -> Verdict:
     """Word a fault and decide what it stops. One that follows from the `latest` keeps that report."""
     first, kind = finding.calls[0].call, finding.kind
+    derive_divergences(evidence.states, lambda call: call.predicted and call.status is OPEN)
     watch = evidence.settings.mode == "watch"
     endings = [evidence.ending(rank, first.group) for rank in finding.suspects if kind is FaultKind.MISSING]
     follows = bool(endings) and all(ending and ending.ours for ending in endings)
@@ -74,7 +76,15 @@ def command_for(finding: Finding) -> Command:
             f"a group is no longer checked: the backend refused {name_ranks(finding.suspects)} a call that it took "
             "from others, so their calls cannot be paired by counting"
         )
-    return Command(kind, call.group, call.channel, call.sequence, rank if call.is_transfer else None, reason)
+    return Command(
+        kind,
+        call.group,
+        call.channel,
+        call.sequence,
+        rank if call.is_transfer else None,
+        reason,
+        may_return_early(call),
+    )
 
 
 def _is_about(report: Report, finding: Finding) -> bool:

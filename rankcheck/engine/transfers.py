@@ -4,21 +4,27 @@ Each side tells the other what it has posted, and both pair them in order, for e
 any-source receive is the exception: only the backend knows which send it takes, so it is paired when
 it has ended, and later receives with its tag queue behind it. Meanwhile every send that could fill one of
 them is let go.
+
+Word of a predicted send or receive is put off, and sent with others a moment later.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rankcheck.engine.calls import CallLog
 from rankcheck.engine.context import Context
+from rankcheck.engine.holds import Holds
+from rankcheck.engine.prediction import Pattern
+from rankcheck.engine.repeats import REPORT_SECONDS
 from rankcheck.fingerprint import agree
-from rankcheck.helper import Go, Transfer
+from rankcheck.helper import Go, PutOff, Transfer
 from rankcheck.model import AGREE, CLOSE, DIFFER, RELEASE, Call, Heard
 
-_OVERTAKE_SECONDS = 0.3  # the send that a forwarded receive really took may be announced this much later
+_OVERTAKE_SECONDS = 1.0  # the send that a forwarded receive really took may be announced this much later
 _MAX_QUEUED = 2048  # receives behind one from any source; each tick looks at them all, so checking then stops
 _Key = tuple[int, int, bool]  # channel, tag, and whether this rank is the sender
 _Item = TypeVar("_Item")
@@ -32,21 +38,35 @@ class _Theirs:
     body: bytes
     site: int
     time: float
+    wants_reply: bool
     let_go: bool = False
 
 
 class Transfers:
     """The sends and receives, of this rank and its peers, that have yet to be paired."""
 
-    def __init__(self, context: Context, log: CallLog) -> None:
+    def __init__(self, context: Context, log: CallLog, holds: Holds) -> None:
         self._context = context
         self._log = log
+        self._holds = holds
+        self._patterns: dict[tuple[int, int | None, bool], Pattern] = {}  # by channel, peer and direction
+        self._prompt: set[tuple[int, int, bool]] = set()  # likewise: where the peer always waits for our word
+        self._put_off: dict[int, list[Transfer]] = {}  # by peer
+        self._last_heard: dict[int, int] = {}  # by peer: the highest serial
+        self._reported_at = 0.0
         self._mine: dict[_Key, dict[int, deque[Call]]] = {}
         self._theirs: dict[_Key, dict[int, deque[_Theirs]]] = {}
         self.behind_any_source: dict[_Key, deque[Call]] = {}
 
     def post(self, call: Call) -> None:
         key = _key(call)
+        route = (call.channel.id, call.peer, call.request.op == "send")
+        pattern = self._patterns.get(route) or self._patterns.setdefault(route, Pattern())
+        call.repeats = pattern.follow((call.body, call.site.compared_key), call.serial)
+        if self._holds.blocks(call):
+            self._log.hold(call, math.inf)
+        elif not call.repeats:
+            self._log.hold(call, self._holds.allow(call, pattern.is_steady))
         if call.peer is None or key in self.behind_any_source:
             self.behind_any_source.setdefault(key, deque()).append(call)
             self._review(key)
@@ -72,13 +92,39 @@ class Transfers:
 
     def on_transfer(self, peer: int, transfer: Transfer) -> None:
         key = (transfer.channel, transfer.tag, not transfer.is_send)
-        theirs = _Theirs(transfer.serial, transfer.body, transfer.site, self._context.now)
+        theirs = _Theirs(transfer.serial, transfer.body, transfer.site, self._context.now, transfer.wants_reply)
+        self._last_heard[peer] = max(transfer.serial, self._last_heard.get(peer, 0))
+        if transfer.every_time:
+            self._prompt.add((transfer.channel, peer, not transfer.is_send))
+        if transfer.wants_reply:
+            self._report_to(peer)
         if call := _take(self._mine, key, peer):
             self._compare(call, peer, theirs)
             return
         self._theirs.setdefault(key, {}).setdefault(peer, deque()).append(theirs)
         if key in self.behind_any_source:
             self._review(key)
+
+    def last_heard(self, peer: int) -> int:
+        return self._last_heard.get(peer, 0)
+
+    def on_put_off(self, peer: int, message: PutOff) -> None:
+        for fields in message.transfers:
+            self.on_transfer(peer, Transfer(*fields))
+
+    def tick(self) -> None:
+        if self._put_off and self._context.now - self._reported_at >= REPORT_SECONDS:
+            self.report()
+
+    def report(self) -> None:
+        """Send all the word that was put off."""
+        self._reported_at = self._context.now
+        for peer in list(self._put_off):
+            self._report_to(peer)
+
+    def _report_to(self, peer: int) -> None:
+        if transfers := self._put_off.pop(peer, None):
+            self._context.outbox.send((peer,), PutOff(transfers))
 
     def on_go(self, peer: int, go: Go) -> None:
         if call := self._log.open.get(go.serial):
@@ -95,7 +141,9 @@ class Transfers:
             self._review(key)
 
     def forget(self, channels: set[int]) -> None:
-        for table in (self._mine, self._theirs, self.behind_any_source):
+        self._prompt = {route for route in self._prompt if route[0] not in channels}
+        tables: tuple[dict[Any, Any], ...] = (self._mine, self._theirs, self.behind_any_source, self._patterns)
+        for table in tables:
             for key in [key for key in table if key[0] in channels]:
                 del table[key]
 
@@ -104,7 +152,16 @@ class Transfers:
         theirs = _take(self._theirs, key, peer)
         if theirs is None:
             self._mine.setdefault(key, {}).setdefault(peer, deque()).append(call)
-        self._send(peer, Transfer(*key, call.serial, call.body, call.site.key))
+        # A receive from any source must hear of each send in time to tell which it took.
+        every_time = call.hold_until == math.inf or call.request.peer is None
+        transfer = Transfer(*key, call.serial, call.body, call.site.key, every_time or not call.repeats, every_time)
+        awaited = (theirs and theirs.wants_reply) or (call.channel.id, peer, transfer.is_send) in self._prompt
+        if transfer.wants_reply or awaited or peer == self._context.rank:
+            call.is_announced = True
+            self._report_to(peer)
+            self._send(peer, transfer)
+        else:
+            self._put_off.setdefault(peer, []).append(transfer)
         if theirs:
             self._compare(call, peer, theirs)
 

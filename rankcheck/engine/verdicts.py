@@ -82,7 +82,9 @@ class Verdicts:
         call.stopped_by = self.pending_error or call.group.broken_by or self._stopped_rounds.get(turn)
         if call.stopped_by:
             self._log.move(call, STOP)
-            if turn not in self._stopped_rounds:
+            if turn in self._stopped_rounds:
+                self._collectives.skip(call)
+            else:
                 call.channel.count -= 1  # the call was never made
         return call.stopped_by is not None
 

@@ -9,13 +9,15 @@ from rankcheck.engine.calls import CallLog
 from rankcheck.engine.context import Context
 from rankcheck.engine.inquiry import Inquiry, rest_between_surveys
 from rankcheck.engine.launches import Launches
+from rankcheck.engine.repeats import REPORT_SECONDS
 from rankcheck.engine.roster import Roster
-from rankcheck.helper import WIDTH, Nudge, family, patience
+from rankcheck.helper import MAX_DIRECT, WIDTH, Nudge, family, height, patience
 from rankcheck.model import RELEASE, Call, head_start
 
 _FIRST_LOOK = 0.5  # shorter waits are common in healthy jobs
 _FIRST_LOOK_AFTER_A_DEPARTURE = 0.02
 _LONGEST_PAUSE = 2.0  # between surveys while a wait lasts, so that a later fault is still found in seconds
+_PAUSE_PER_RANK = 0.01  # a large job's surveys cost more; a rank that starts to wait or leaves asks for one anyway
 _LONGEST_OVERDUE_HOLD = 10.0  # past its timeout, for the verdict to come; then the backend gets the call
 _MAX_TURNS = 1024  # each new move from one device group to another costs a survey
 
@@ -89,12 +91,14 @@ class Watchdog:
             age, timeout = now - since, call.timeout if now - since > _FIRST_LOOK else None
             if timeout and age > timeout + _LONGEST_OVERDUE_HOLD:
                 self._log.move(call, RELEASE)  # no verdict has come, so leave it to the backend
-            marks = [since + self._first_look(call), since + self._context.settings.warn_after]
+            first_look = self._first_look(call)
+            marks = [since + first_look, since + self._context.settings.warn_after]
             marks += (
                 [since + timeout, since + timeout - head_start(timeout) * call.request.on_device] if timeout else []
             )
-            if age > _FIRST_LOOK:
-                marks.append(self._asked_at + min(max(age / 2, _FIRST_LOOK), _LONGEST_PAUSE))
+            if age > max(first_look, _FIRST_LOOK):
+                longest = max(_LONGEST_PAUSE, _PAUSE_PER_RANK * len(self._roster.ranks))
+                marks.append(self._asked_at + min(max(age / 2, _FIRST_LOOK), longest))
             if any(self._asked_at < mark <= now for mark in marks):
                 self.want(False, call.group.members)
 
@@ -105,7 +109,9 @@ class Watchdog:
         unsettled = self._log.open.values()
         for calls in (unsettled, reversed(unsettled)):
             if call := next((call for call in calls if call.must_be_matched), None):
-                yield call, call.time
+                # Word of a predicted call takes a while to go up the tree and come back.
+                levels = 1 if len(call.group.members) <= MAX_DIRECT else 1 + height(len(call.group.members) - 1)
+                yield call, call.time + (0 if call.is_announced else levels * REPORT_SECONDS)
         if (launch := self._launches.unfinished()) and not launch.calls[0].stopped_by:
             yield launch.calls[0], launch.time
 

@@ -5,13 +5,16 @@ from rankcheck.helper.allgather import MAX_ROUNDS, AllGather
 from rankcheck.helper.messages import (
     Answer,
     Ask,
+    Demand,
     Down,
     Farewell,
     Go,
+    Logs,
     Note,
     Nudge,
     Off,
     Outbox,
+    PutOff,
     Share,
     StatusMessage,
     Tell,
@@ -25,7 +28,7 @@ from rankcheck.helper.rendezvous import WORLD, Decision, Rendezvous
 from rankcheck.helper.survey import Results, Surveys, patience
 from rankcheck.helper.tcp import TcpTransport, greeting
 from rankcheck.helper.transport import GUEST, WELCOME, Events, Message, Transport
-from rankcheck.helper.tree import MAX_DIRECT, WIDTH, Route, family
+from rankcheck.helper.tree import MAX_DIRECT, WIDTH, Route, family, height
 
 __all__ = [
     "GUEST",
@@ -39,15 +42,18 @@ __all__ = [
     "Answer",
     "Ask",
     "Decision",
+    "Demand",
     "Down",
     "Events",
     "Farewell",
     "Go",
+    "Logs",
     "Message",
     "Note",
     "Nudge",
     "Off",
     "Outbox",
+    "PutOff",
     "Rendezvous",
     "Results",
     "Route",
@@ -65,6 +71,7 @@ __all__ = [
     "encode",
     "family",
     "greeting",
+    "height",
     "listen",
     "network_identity",
     "patience",

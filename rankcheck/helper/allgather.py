@@ -39,21 +39,19 @@ class AllGather:
         outbox: Outbox,
         done: Callable[[Any, Up | None], None],
         differ: Callable[[Any, Collection[bytes]], None],
-        witnessed: bool,
     ) -> None:
         self.rounds: dict[tuple[int, int], Round] = {}
         self._outbox = outbox
         self._done = done
         self._differ = differ
-        self._witnessed = witnessed  # a rank may die of its call, so a copy must have left by then
-        self._witnesses: deque[tuple[int, Witness]] = deque(maxlen=256)
+        self._witnesses: deque[tuple[int, Witness]] = deque(maxlen=1024)
 
-    def contribute(self, route: Route, share: Share, owner: Any) -> None:
-        """Add this rank's share to its round."""
+    def contribute(self, route: Route, share: Share, owner: Any, witnessed: bool) -> None:
+        """Add this rank's share to its round. It is `witnessed` if the rank may die of its call before that ends."""
         key = (share.channel, share.sequence)
         if route.direct:
             self._outbox.send(route.children, share)
-        elif self._witnessed and route.children:
+        elif witnessed and route.children:
             self._outbox.send(route.parent or route.children[:1], Witness(*key, share.body, share.site))
         entry = self.rounds.get(key)
         if entry is None:
@@ -72,6 +70,18 @@ class AllGather:
         entry.parts[peer] = part
         if entry.route:
             self._advance(key, entry, entry.route)
+
+    def expect(self, channel: int, sequence: int) -> None:
+        """Note that others have begun a round."""
+        if len(self.rounds) < MAX_ROUNDS:
+            self.rounds.setdefault((channel, sequence), Round())
+
+    def unheard(self, channel: int, sequence: int) -> list[int]:
+        """Return the neighbours that a round of this rank's is still waiting for."""
+        entry = self.rounds.get((channel, sequence))
+        if entry is None or entry.route is None:
+            return []
+        return [peer for peer in (*entry.route.parent, *entry.route.children) if peer not in entry.parts]
 
     def on_down(self, peer: int, down: Down) -> None:
         entry = self.rounds.get((down.channel, down.sequence))

@@ -46,6 +46,20 @@ class Down(Up):
     """The fingerprints of the whole group, sent back down the tree."""
 
 
+class Logs(NamedTuple):
+    """For each channel: its id, the number of a call, and for each call from that one, which earlier one it repeats."""
+
+    runs: Sequence[tuple[int, int, Sequence[int]]]
+
+
+class Demand(NamedTuple):
+    """Asks for the fingerprint of a call, which a rank that predicted it would not send."""
+
+    channel: int
+    sequence: int
+    every_time: bool  # the asker cannot go on without it, and will not next time either
+
+
 class Transfer(NamedTuple):
     """Tells a peer that a send or a receive has been posted."""
 
@@ -55,6 +69,14 @@ class Transfer(NamedTuple):
     serial: int
     body: bytes
     site: int
+    wants_reply: bool = False  # it was not predicted, so word of its counterpart should not be put off
+    every_time: bool = False  # nor that of any later one
+
+
+class PutOff(NamedTuple):
+    """Predicted sends and receives, each as a `Transfer`, of which word was put off."""
+
+    transfers: Sequence[Sequence[Any]]
 
 
 class Go(NamedTuple):
@@ -124,6 +146,7 @@ class Note(NamedTuple):
 # A message's number is its place here, from 1: the transport keeps 0 for itself.
 _TYPES: tuple[Any, ...] = (
     None, Share, Up, Down, Witness, Ask, Answer, Tell, Transfer, Go, Nudge, Farewell, Off, StatusMessage, Note,
+    Logs, Demand, PutOff,
 )  # fmt: skip
 _NUMBERS = {kind: number for number, kind in enumerate(_TYPES)}
 

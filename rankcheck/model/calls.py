@@ -68,7 +68,6 @@ class Request:
         self.tag = tag
         self.timeout = timeout
         self.may_hold = may_hold
-        self.is_new = True
 
 
 class Channel:
@@ -124,6 +123,8 @@ class Call:
     handling: Ending | None = None  # the exception that its thread was handling
     detail: bytes | None = None  # the fingerprint with its splits
     own_timeout: float | None = None
+    repeats = 0  # if it was predicted, the number of the first call like it
+    is_announced = False  # its fingerprint has been sent
     launch: Launch | None = None
     is_awaited_unseen = False  # by C++, which raises the backend's own error if the call fails
     has_failed = False  # the program has had the backend's error for it
@@ -182,6 +183,7 @@ class Call:
             tag=self.request.tag,
             offered=self.offered,
             has_future=self.has_future,
+            predicted=bool(self.repeats),
             awaited_unseen=self.is_awaited_unseen,
             heard=(self.counterpart,) if self.counterpart else tuple(heard),
             handling=self.handling,

@@ -15,7 +15,7 @@ class Site:
     """A chain of frames. `key` is the same on every host, wherever it keeps the source."""
 
     calls = 0  # how many this rank has made from here
-    expired_holds = 0
+    returns_early = False  # the program relies on its call returning before every rank has made it
     thread = ""  # its name, if the program started it
     started: tuple[Frame, ...] = ()  # the user's lines that did so
     # Set only if a frame of this site can tell one call from another. Gives the call's own site, and its found labels.

@@ -16,6 +16,7 @@ from rankcheck.model import (
     BLOCKING,
     CREATE,
     DISPUTED,
+    FORWARDED,
     HELD,
     MONITORED_BARRIER,
     OPEN,
@@ -48,7 +49,6 @@ class CheckedGroup:
         self._engine = session.engine
         self._devices = DeviceCalls(session)
         self._observers = session.observers
-        self._strict = session.settings.mode != "watch"
         self._name_sites = session.settings.callsites_must_agree
         self._handled: tuple[int, Ending] | None = None
         with session.lock:
@@ -64,45 +64,35 @@ class CheckedGroup:
         self, request: Request, frame: FrameType | None, forward: Callable[..., _Result], *arguments: Any
     ) -> tuple[_Result, Call | None]:
         """Check a call made from `frame`, then forward it. The `Call` is None if it went unchecked."""
-        session, site = self.session, None
-        if self.group.checked:
-            try:
-                site = session.sites.at(frame)
-            except Exception as failure:
-                session.survive(failure)
-        if site and site.is_deep:
-            with headroom():
-                return self._run(request, site, frame, forward, arguments)
-        return self._run(request, site, frame, forward, arguments)
-
-    def _run(
-        self, request: Request, site: Site | None, frame: FrameType | None, forward: Callable[..., Any], arguments: Any
-    ) -> tuple[Any, Call | None]:
-        held = site and self._check(request, site, frame, forward, arguments)
-        if not held:
+        call, held = self._check(request, frame, forward, arguments) if self.group.checked else (None, None)
+        if call is None:
             self.session.refuse_if_required()
             return forward(*arguments), None
-        call, engine = held.call, self._engine
+        engine = self._engine
         if request.communicator:
             self._devices.launching(call, request.communicator)
         try:
             if request.op == MONITORED_BARRIER:  # it blocks inside `forward`
                 self._give_way(call)
                 engine.begin_wait(call, call.thread, call.time, request.timeout or 0)
-            result = held.result if held.made else forward(*arguments)
+            result: Any = held.result if held and held.made else forward(*arguments)
         except Exception as error:
-            if call.launch:
-                self._devices.failed(call.launch)
-            self._backend_failed(call, error, request.op == CREATE or is_from_backend(error), is_forwarding=True)
+            if not came_from_a_signal_handler(error):
+                if call.launch:
+                    self._devices.failed(call.launch)
+                self._backend_failed(call, error, request.op == CREATE or is_from_backend(error), is_forwarding=True)
             raise
         finally:
-            engine.end_wait(call.thread)
-            self._give_way(call)
+            if engine.handed_over(call):
+                self.session.wake_followers()
         if call.launch:
             self._devices.launched(call.launch, request.manner is not ASYNC and not request.is_transfer)
-        if self._observers.forwarded:
-            self._tell(self._observers.forwarded, call)
-        if held.interruption:
+        try:
+            for forwarded in self._observers.forwarded:
+                forwarded(call)
+        except Exception as failure:
+            self.session.survive(failure)
+        if held and held.interruption:
             self._interrupted(call, held.interruption, result)
         return result, call
 
@@ -150,7 +140,8 @@ class CheckedGroup:
         try:
             return wait(*arguments)
         except Exception as error:
-            self._backend_failed(call, error, waiting=seconds is None)
+            if not came_from_a_signal_handler(error):
+                self._backend_failed(call, error, waiting=seconds is None)
             raise
         finally:
             engine.end_wait(thread)
@@ -210,43 +201,60 @@ class CheckedGroup:
                 engine.remove_group(self.group, ending)
 
     def _check(
-        self, request: Request, site: Site, frame: FrameType | None, forward: Callable[..., Any], arguments: Any
-    ) -> HeldCall | None:
-        session, engine, thread, held = self.session, self._engine, get_ident(), None
-        if thread in session.held:
+        self, request: Request, frame: FrameType | None, forward: Callable[..., Any], arguments: Any
+    ) -> tuple[Call | None, HeldCall | None]:
+        """Post a call, and return when it may be forwarded. A predicted one is not held at all."""
+        session, thread, call, held = self.session, get_ident(), None, None
+        if session.held and thread in session.held:
             self._catch_up(session.held.pop(thread))
+        serial = self._engine.serial
         try:
-            names = None
+            site, names = session.sites.at(frame), None
             if labels_by_thread or site.is_orphan or site.identify or self._name_sites:
                 site, names = self._name(request, site, frame)
             error = sys.exc_info()[1]
             handling = None if error is None else self._describe_handling(error)
             with session.lock:
                 if not self.group.checked:
-                    return None
-                call = engine.post(self.group, request, site, thread, session.clock(), names, handling)
-                held = session.held[thread] = HeldCall(call, forward, arguments)
-            if self._observers.began and not call.stopped_by:
-                self._tell(self._observers.began, call, arguments)
-            self._hold(call)
+                    return None, None
+                call = self._engine.post(self.group, request, site, thread, session.clock(), names, handling)
+            for began in () if call.stopped_by else self._observers.began:
+                began(call, arguments)
+            if call.stage is FORWARDED:
+                return call, None
+            held = session.held[thread] = HeldCall(call, forward, arguments)
+            if site.is_deep:
+                with headroom():
+                    self._hold(call)
+            else:
+                self._hold(call)
         except BaseException as failure:
+            held = held or (HeldCall(call, forward, arguments) if call else None)
             if not (held and self._ride_out(held, failure)):
-                engine.end_wait(thread)
-                session.held.pop(thread, None)
-                if held:
-                    self._give_way(held.call)
-                if not isinstance(failure, Exception):
-                    raise
-                session.survive(failure)
-                return None
+                self._give_up(call, failure, was_counted=self._engine.serial != serial)
+                return None, None
         session.held.pop(thread, None)
-        call = held.call
-        if call.stage is WITHHELD and call.stopped_by:
-            engine.end_wait(thread)
+        if (call := held.call).stage is WITHHELD and call.stopped_by:
             self._give_way(call)
+            self._engine.end_wait(thread)
             ours = session.desync_error(call.stopped_by)
             raise held.interruption or ours
-        return held
+        return call, held
+
+    def _give_up(self, call: Call | None, failure: BaseException, was_counted: bool) -> None:
+        """Let a call go unchecked after a bug of ours. Raise an exception that is really the program's."""
+        session = self.session
+        self._engine.end_wait(get_ident())
+        session.held.pop(get_ident(), None)
+        if call:
+            self._give_way(call)
+        if isinstance(failure, Exception) and not came_from_a_signal_handler(failure):
+            session.survive(failure)
+            return
+        if was_counted:  # and is never made
+            with session.locked() as engine:
+                engine.stand_down(f"a signal interrupted rank {session.rank} in the middle of a check")
+        raise failure
 
     def _ride_out(self, held: HeldCall, failure: BaseException) -> bool:
         """Go on with a hold in which a signal handler has raised. The other ranks count on this call, on this data.
@@ -256,9 +264,7 @@ class CheckedGroup:
         call = held.call
         while not isinstance(failure, Exception) or came_from_a_signal_handler(failure):
             if held.interruption and isinstance(failure, KeyboardInterrupt):
-                with self.session.locked() as engine:
-                    engine.stand_down(f"rank {self.session.rank} was interrupted in {call.request.op}")
-                raise failure
+                self._give_up(call, failure, was_counted=True)
             held.interruption = held.interruption or failure
             try:
                 with self.session.locked() as engine:
@@ -272,11 +278,10 @@ class CheckedGroup:
         return False
 
     def _hold(self, call: Call) -> None:
-        session, engine, request = self.session, self._engine, call.request
+        session, engine = self.session, self._engine
         with session.lock:
-            # Even a call that is not held looks at what has come, so that it can be stopped in time.
-            if call.status is OPEN and (self._strict or request.is_new):
-                request.is_new = False
+            # Even a new call that is not held looks at what has come, so that it can be stopped in time.
+            if call.status is OPEN and (call.stage is HELD or not call.repeats):
                 session.listen(TICK_SECONDS * (call.stage is HELD), imminent=call.stage is HELD)
             while engine.holds(call, session.clock()):
                 session.listen(0.001 if call.stage is RELEASED else TICK_SECONDS)

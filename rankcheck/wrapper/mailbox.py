@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankcheck.engine import Engine
-from rankcheck.helper import GUEST, Events, Farewell, Message, Transport, decode, encode
+from rankcheck.helper import GUEST, Events, Farewell, Message, Transfer, Transport, Witness, decode, encode
 
 
 class Mailbox:
@@ -17,13 +17,20 @@ class Mailbox:
     What is read waits in a queue until `dispatch`, which needs the engine's lock.
     """
 
-    def __init__(self, transport: Transport, engine: Engine, on_guest: Callable[[Message], None]) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        engine: Engine,
+        on_guest: Callable[[Message], None],
+        last_words: Callable[[int], Iterable[Witness | Transfer]],
+    ) -> None:
         self.transport = transport
         self.lock = threading.RLock()
         self.reports_breaks = False  # during start-up the rendezvous says why a connection failed, and says it best
         self._engine = engine
         self._outbox = engine.outbox
         self._on_guest = on_guest
+        self._last_words = last_words
         self._inbox: deque[tuple[Callable[..., None], int, Any]] = deque()
         self._broken: list[int] = []
         transport.receiver = self
@@ -67,6 +74,7 @@ class Mailbox:
         self._inbox.append((self._engine.on_message, peer, typed))
 
     def on_gone(self, peer: int) -> None:
+        self._inbox.append((self._engine.on_last_words, peer, list(self._last_words(peer))))
         self._inbox.append((self._engine.on_gone, peer, peer in self.transport.cut_off))
 
     def on_broken(self, peer: int) -> None:

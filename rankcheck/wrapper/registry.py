@@ -42,6 +42,7 @@ class Listing:
     def remove(self) -> None:
         with contextlib.suppress(OSError):
             self._path().unlink()
+            last_calls_path(self.job, self.rank).unlink()
 
     def is_stale(self) -> bool:
         """Say whether the rank has ended without removing this, as a killed one does. A frozen one is not stale."""
@@ -64,6 +65,10 @@ class _Reply:
     states: tuple[RankState, ...] = ()
     gone: tuple[int, ...] = ()
     peers: tuple[PeerInfo, ...] = ()
+
+
+def last_calls_path(job: str, rank: int) -> Path:
+    return private_folder() / f"{job}-{rank}-{socket.gethostname()}.calls"
 
 
 def listings() -> Iterator[Listing]:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -34,10 +34,11 @@ from rankcheck.engine import (
     Warn,
 )
 from rankcheck.errors import ERROR_FOR_KIND, DesyncError, DistError, NotCheckedError, also
-from rankcheck.helper import GUEST, Farewell, Message, Note, StatusMessage, Transport, encode
+from rankcheck.helper import GUEST, Farewell, Message, Note, StatusMessage, Transfer, Transport, Witness, encode
 from rankcheck.model import Call, Ending, Observer, PeerInfo, RankState
 from rankcheck.report import Report
 from rankcheck.traces import Header
+from rankcheck.wrapper.last_calls import read_last_calls
 from rankcheck.wrapper.mailbox import Mailbox
 from rankcheck.wrapper.observers import Observers
 from rankcheck.wrapper.process import Process
@@ -65,7 +66,7 @@ class Session:
         self.pid = os.getpid()
         self.lock = threading.RLock()
         self.engine = Engine(self.rank, self.settings)
-        self.mailbox = Mailbox(transport, self.engine, self._on_guest)
+        self.mailbox = Mailbox(transport, self.engine, self._on_guest, self._last_words)
         self.sites = Sites(sys._getframe())
         self.observers = Observers()
         self.held: dict[int, HeldCall] = {}  # by thread
@@ -359,6 +360,9 @@ class Session:
                 self.deliver()
                 self.process.terminate()
         return None
+
+    def _last_words(self, peer: int) -> Iterable[Witness | Transfer]:
+        return read_last_calls(self.engine.job, peer, self.rank) if self.listing else ()
 
     def _on_guest(self, request: Message) -> None:
         if request == encode(StatusMessage()):

@@ -75,7 +75,9 @@ def _take_leave(session: Session, ending: Ending) -> None:
         return engine.latest_report is earlier and not engine.off
 
     def unsettled() -> bool:
-        return any(call.completed or (call.forwarded and call.must_be_matched) for call in engine.open_calls())
+        calls = (call for call in engine.open_calls() if call.completed or (call.forwarded and call.must_be_matched))
+        killed = engine.departed().difference(engine.said_farewell())  # their last word will never come
+        return any(not (call.completed and killed and not killed.isdisjoint(call.group.members)) for call in calls)
 
     def anyone_is_left() -> bool:
         return any(peer not in engine.said_farewell() for peer in session.mailbox.connected())
