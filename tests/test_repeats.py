@@ -108,11 +108,10 @@ def test_a_rooted_call_that_had_to_be_let_go_is_not_held_again():
 @pytest.mark.parametrize("how", ["all_reduce", "send"])
 def test_a_mismatch_is_reported_though_gloo_aborts_the_rank_that_predicted_its_call(run, how):
     def program(rank):
+        transfer = (dist.recv, dist.send)[rank]
+        call = dist.all_reduce if sys.argv[1] == "all_reduce" else lambda tensor: transfer(tensor, 1 - rank)
         for step in range(200):
-            tensor = torch.ones(64 if (rank, step) == (1, 199) else 4)
-            dist.all_reduce(tensor) if sys.argv[1] == "all_reduce" else (dist.recv, dist.send)[rank](
-                tensor, 1 - rank
-            )  # <-
+            call(torch.ones(64 if (rank, step) == (1, 199) else 4))  # <-
         dist.barrier()
 
     job = run(program, args=[how], env={"RANKCHECK": "watch"})

@@ -33,13 +33,15 @@ def test_the_tree_covers_every_rank_once():
 @both_modes
 def test_the_busiest_ranks_traffic_does_not_grow_with_the_job(mode):
     def busiest(size):
-        job = world(size, dict.fromkeys(range(size), [STEP] * 3 + [IDLE]), mode=mode).run(0.4)
+        steps = [(*STEP[:3], elements, None, None) for elements in (4, 5, 6)]  # none can be predicted
+        job = Simulation([range(size)], [[*steps, IDLE]] * size, mode).run(0.4)
         assert not any(list(session.engine.open_calls()) for session in job.sessions)
         transports = job.network.transports
         return [max(each) for each in zip(*((t.messages, t.bytes, len(t.peers)) for t in transports))]
 
     small, large = busiest(273), busiest(1500)
-    assert large[0] <= 3 * (3 * (WIDTH + 1) + 1) and large[1] < 1.1 * small[1] and large[2] <= WIDTH + 1
+    # Three calls, and one exchange of logs.
+    assert large[0] <= 4 * (3 * (WIDTH + 1) + 1) and large[1] < 1.1 * small[1] and large[2] <= WIDTH + 1
 
 
 @both_modes

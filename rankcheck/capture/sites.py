@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from rankcheck.capture.autograd import find_tracer
 from rankcheck.capture.frames import describe_frames, for_reading, threads_in_backward, walk
@@ -13,28 +15,87 @@ from rankcheck.capture.recursion import headroom
 from rankcheck.capture.thread_starts import note_thread_starts, thread_of
 from rankcheck.model import Site
 
-_MAX_SITES = 1024
+_MAX_SITES = 1024  # a program that generates code could make new ones for ever
+_MARK_EVERY = 4  # frames; marking one costs as much as walking past it
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class _Callers:
+    """Stands for all the frames above one, which cannot change while that one runs.
+
+    It is left on the frame, so that the next walk can stop there. Frames have no weak references, and a strong one
+    would keep their tensors alive. The one free attribute is `f_trace`, which Python calls only under a tracer.
+    """
+
+    def __init__(self, codes: list[CodeType]) -> None:
+        self._codes = codes  # kept alive, so that their ids hold
+
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        """Trace nothing."""
+
+
+class _Shortcut(NamedTuple):
+    """What is known of the frames that lead up to a marked one, or to the end of the stack."""
+
+    site: Site
+    marks: list[tuple[int, _Callers]]  # to leave on the frames at these depths
+    codes: list[CodeType]
 
 
 class Sites:
+    """The call sites that one session has seen."""
+
     def __init__(self, start: FrameType | None) -> None:
         # Ranks may be launched in different ways, so frames that have not moved since the start are left out.
         self._launch = [(frame.f_code, frame.f_lineno) for frame in walk(start)][::-1]
         self._by_stack: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
         self._by_key: dict[tuple[int, bool], Site] = {}
+        self._shortcuts: dict[tuple[object, ...], _Shortcut] = {}
+        self._callers: dict[tuple[int, ...], _Callers] = {}
         note_thread_starts()
 
     def at(self, start: FrameType | None) -> Site:
-        stack: list[int] = []
+        stack: list[object] = []
+        frames = []
         frame = start
         while frame is not None:
             stack += (id(frame.f_code), frame.f_lasti)
+            if type(frame.f_trace) is _Callers:
+                stack.append(frame.f_trace)
+                break
+            frames.append(frame)
             frame = frame.f_back
-        known = self._by_stack.get(tuple(stack))
-        if known:
-            return known[0]
-        with headroom():
-            return self._learn(tuple(stack), list(walk(start)), True)
+        known = self._shortcuts.get(key := tuple(stack))
+        if known is None:
+            with headroom():
+                known = self._shortcuts[key] = self._shortcut(start, len(frames))
+        if known.marks and sys.gettrace() is None:
+            for depth, callers in known.marks:
+                if frames[depth].f_trace is None:
+                    frames[depth].f_trace = callers
+        return known.site
+
+    def _shortcut(self, start: FrameType | None, unmarked: int) -> _Shortcut:
+        if len(self._shortcuts) >= _MARK_EVERY * _MAX_SITES:
+            self._shortcuts.clear()
+            self._callers.clear()
+        frames = []
+        frame = start
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+        codes = [frame.f_code for frame in frames]
+        stack = tuple(number for frame in frames for number in (id(frame.f_code), frame.f_lasti))
+        known = self._by_stack.get(stack)
+        # The innermost frames are the library's, and end with this call. A generator may be resumed from elsewhere.
+        depths = range(len(frames) - _MARK_EVERY, 1, -_MARK_EVERY)
+        marks = [
+            (depth, self._callers.setdefault(stack[2 * depth + 2 :], _Callers(codes[depth + 1 :])))
+            for depth in depths
+            if depth < unmarked and not codes[depth].co_flags & _RESUMABLE
+        ]
+        site = known[0] if known else self._learn(stack, list(walk(start)), True)
+        return _Shortcut(site, marks, codes[: unmarked + 1])
 
     def borrowed(self, start: FrameType | None, comparable: bool) -> tuple[Site, int] | None:
         """Continue a stack that has no user's frame with that of the thread in backward(), if one is."""

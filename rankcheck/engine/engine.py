@@ -129,10 +129,6 @@ class Engine:
     # The job and its groups.
 
     @property
-    def serial(self) -> int:
-        return self._log.serial
-
-    @property
     def job(self) -> str:
         return self._roster.job
 
@@ -295,7 +291,7 @@ class Engine:
 
     def begin_wait(self, call: Call, thread: int, now: float, seconds: float | None) -> None:
         """Note that a thread waits for a call, for at most `seconds` if the wait has a limit of its own."""
-        caller = self._log.caller(thread)
+        caller = self._log.callers.get(thread) or self._log.caller(thread)
         if call.request.manner is not BLOCKING:
             caller.since = now
             if call.request.is_transfer:  # for these it replaces the group's timeout
@@ -313,7 +309,7 @@ class Engine:
         return self._log.caller(thread).brief
 
     def end_wait(self, thread: int) -> None:
-        caller = self._log.caller(thread)
+        caller = self._log.callers.get(thread) or self._log.caller(thread)
         caller.waits_for, caller.brief, caller.failed = None, False, False
 
     def handed_over(self, call: Call) -> bool:

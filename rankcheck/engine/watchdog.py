@@ -87,7 +87,7 @@ class Watchdog:
         if self._nudged and now - self._nudged.time > self._patience_with_superior():
             self._roster.unresponsive.add(self._nudged.superior)
             self._nudge_again()
-        for call, since in self._watched():
+        for call, since in list(self._watched()):
             age, timeout = now - since, call.timeout if now - since > _FIRST_LOOK else None
             if timeout and age > timeout + _LONGEST_OVERDUE_HOLD:
                 self._log.move(call, RELEASE)  # no verdict has come, so leave it to the backend

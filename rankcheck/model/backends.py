@@ -34,6 +34,7 @@ class Traits:
     has_watchdog: bool = False  # which ends the process when a call on the device times out
     no_watchdog_variables: tuple[str, ...] = ()
     refuses: Flaw = ALWAYS_REFUSED  # calls that it fails on their own rank, with nothing sent
+    aborts_on_mismatch: bool = False  # it ends a process that is sent more than it expects
     woken_by_timeout: bool = False  # a receive that times out fails every call that is stuck on the group
     shutdown_waits: bool = False  # for every call to end, so after a fault the group must be aborted
     splits_with_parent: bool = False  # every rank of the parent group takes part in a split, and blocks in it
@@ -88,6 +89,7 @@ _TRAITS = {
         connects_at_creation=True,
         lazy_variable="TORCH_GLOO_LAZY_INIT",
         refuses=_GLOO_REFUSES,
+        aborts_on_mismatch=True,
         woken_by_timeout=True,
     ),
     "nccl": _NCCL,

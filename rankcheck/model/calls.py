@@ -83,7 +83,6 @@ class Channel:
 class Group:
     """A process group, as one of its members knows it."""
 
-    checked = True
     ending: Ending | None = None
     refused: tuple[tuple[int, int], ...] = ()
     broken_by: Report | None = None  # after this fault it refuses every call
@@ -92,6 +91,7 @@ class Group:
         self.id = number
         self.name = name
         self.members = members
+        self.checked = True
         self.position = members.index(rank)
         self.spans = to_spans(members)
         self.channels: dict[str, Channel] = {}
@@ -113,22 +113,11 @@ class Group:
 class Call:
     """One call of this rank, from the moment that it is made. Only the engine writes to it."""
 
-    status: Status = OPEN
-    stage: Stage = RELEASED
-    hold_until = 0.0  # when a call that is HELD or BLOCKED expires
-    stopped_by: Report | None = None
-    peer: int | None = None  # of a send or receive; for one from any source, not known until it ends
-    offered: bool = False  # a receive for which a send is at hand
-    counterpart: Heard | None = None  # of a send or receive that is disputed
-    handling: Ending | None = None  # the exception that its thread was handling
-    detail: bytes | None = None  # the fingerprint with its splits
-    own_timeout: float | None = None
-    repeats = 0  # if it was predicted, the number of the first call like it
-    is_announced = False  # its fingerprint has been sent
-    launch: Launch | None = None
-    is_awaited_unseen = False  # by C++, which raises the backend's own error if the call fails
-    has_failed = False  # the program has had the backend's error for it
-    has_future = False  # so a callback may make further calls when it ends
+    __slots__ = (
+        "body", "channel", "counterpart", "detail", "group", "handling", "has_failed", "has_future", "hold_until",
+        "is_announced", "is_awaited_unseen", "launch", "offered", "own_timeout", "peer", "repeats", "request",
+        "sequence", "serial", "site", "stage", "status", "stopped_by", "thread", "time",
+    )  # fmt: skip
 
     def __init__(
         self, serial: int, group: Group, channel: Channel, request: Request, site: Site, thread: int, time: float
@@ -142,6 +131,22 @@ class Call:
         self.site = site
         self.thread = thread
         self.time = time
+        self.status: Status = OPEN
+        self.stage: Stage = RELEASED
+        self.hold_until = 0.0  # when a call that is HELD or BLOCKED expires
+        self.stopped_by: Report | None = None
+        self.peer: int | None = None  # of a send or receive; for one from any source, not known until it ends
+        self.offered: bool = False  # a receive for which a send is at hand
+        self.counterpart: Heard | None = None  # of a send or receive that is disputed
+        self.handling: Ending | None = None  # the exception that its thread was handling
+        self.detail: bytes | None = None  # the fingerprint with its splits
+        self.own_timeout: float | None = None
+        self.repeats = 0  # if it was predicted, the number of the first call like it
+        self.is_announced = False  # its fingerprint has been sent
+        self.launch: Launch | None = None
+        self.is_awaited_unseen = False  # by C++, which raises the backend's own error if the call fails
+        self.has_failed = False  # the program has had the backend's error for it
+        self.has_future = False  # so a callback may make further calls when it ends
 
     @property
     def forwarded(self) -> bool:

@@ -14,14 +14,6 @@ from rankcheck.model.records import SiteRecord
 class Site:
     """A chain of frames. `key` is the same on every host, wherever it keeps the source."""
 
-    calls = 0  # how many this rank has made from here
-    returns_early = False  # the program relies on its call returning before every rank has made it
-    thread = ""  # its name, if the program started it
-    started: tuple[Frame, ...] = ()  # the user's lines that did so
-    # Set only if a frame of this site can tell one call from another. Gives the call's own site, and its found labels.
-    identify: Callable[[FrameType | None], tuple[Site, str | None]] | None = None
-    is_deep = False  # it may be near the recursion limit
-
     def __init__(self, frames: tuple[Frame, ...], comparable: bool = True, forward: tuple[Frame, ...] = ()) -> None:
         self.frames = frames
         self.forward = forward  # of a call in an autograd function's backward: the lines that applied it
@@ -29,6 +21,13 @@ class Site:
         self.is_orphan = not any(frame.user for frame in frames)
         # Which thread runs a callback is a race, so its site says nothing about the program.
         self.compared_key = self.key if comparable and not self.is_orphan else 0
+        self.calls = 0  # how many this rank has made from here
+        self.returns_early = False  # the program relies on its call returning before every rank has made it
+        self.thread = ""  # its name, if the program started it
+        self.started: tuple[Frame, ...] = ()  # the user's lines that did so
+        # Set only if a frame of this site can tell one call from another. Gives the call's own site and labels.
+        self.identify: Callable[[FrameType | None], tuple[Site, str | None]] | None = None
+        self.is_deep = False  # it may be near the recursion limit
 
     def following(self, forward: Site) -> Site:
         """Return the site of those calls from here that are the backward of `forward`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from threading import get_ident
 from types import FrameType
@@ -118,8 +118,11 @@ class CheckedGroup:
             result = self._block(call, seconds, wait, arguments)
             self._devices.joined(launch, before)
             return result
-        if self._observers.waiting:
-            self._tell(self._observers.waiting, call)
+        try:
+            for waiting in self._observers.waiting:
+                waiting(call)
+        except Exception as failure:
+            self.session.survive(failure)
         result = self._block(call, seconds, wait, arguments)
         self.completed(call)
         return result
@@ -166,8 +169,11 @@ class CheckedGroup:
     def completed(self, call: Call) -> None:
         """Note that a call has ended. Raise if it turns out to have been a fault."""
         self._engine.complete(call)
-        if self._observers.ended:
-            self._tell(self._observers.ended, call)
+        try:
+            for ended in self._observers.ended:
+                ended(call)
+        except Exception as failure:
+            self.session.survive(failure)
         if call.status is DISPUTED:
             self.session.wait_while(lambda: call.status is DISPUTED, _VERDICT_SECONDS)
         if call.stopped_by:
@@ -207,7 +213,7 @@ class CheckedGroup:
         session, thread, call, held = self.session, get_ident(), None, None
         if session.held and thread in session.held:
             self._catch_up(session.held.pop(thread))
-        serial = self._engine.serial
+        is_counted = False
         try:
             site, names = session.sites.at(frame), None
             if labels_by_thread or site.is_orphan or site.identify or self._name_sites:
@@ -217,6 +223,7 @@ class CheckedGroup:
             with session.lock:
                 if not self.group.checked:
                     return None, None
+                is_counted = True
                 call = self._engine.post(self.group, request, site, thread, session.clock(), names, handling)
             for began in () if call.stopped_by else self._observers.began:
                 began(call, arguments)
@@ -231,7 +238,7 @@ class CheckedGroup:
         except BaseException as failure:
             held = held or (HeldCall(call, forward, arguments) if call else None)
             if not (held and self._ride_out(held, failure)):
-                self._give_up(call, failure, was_counted=self._engine.serial != serial)
+                self._give_up(call, failure, is_counted)
                 return None, None
         session.held.pop(thread, None)
         if (call := held.call).stage is WITHHELD and call.stopped_by:
@@ -241,7 +248,7 @@ class CheckedGroup:
             raise held.interruption or ours
         return call, held
 
-    def _give_up(self, call: Call | None, failure: BaseException, was_counted: bool) -> None:
+    def _give_up(self, call: Call | None, failure: BaseException, is_counted: bool) -> None:
         """Let a call go unchecked after a bug of ours. Raise an exception that is really the program's."""
         session = self.session
         self._engine.end_wait(get_ident())
@@ -251,7 +258,7 @@ class CheckedGroup:
         if isinstance(failure, Exception) and not came_from_a_signal_handler(failure):
             session.survive(failure)
             return
-        if was_counted:  # and is never made
+        if is_counted:  # and is never made
             with session.locked() as engine:
                 engine.stand_down(f"a signal interrupted rank {session.rank} in the middle of a check")
         raise failure
@@ -264,7 +271,7 @@ class CheckedGroup:
         call = held.call
         while not isinstance(failure, Exception) or came_from_a_signal_handler(failure):
             if held.interruption and isinstance(failure, KeyboardInterrupt):
-                self._give_up(call, failure, was_counted=True)
+                self._give_up(call, failure, is_counted=True)
             held.interruption = held.interruption or failure
             try:
                 with self.session.locked() as engine:
@@ -303,13 +310,6 @@ class CheckedGroup:
     def _give_way(self, call: Call) -> None:
         if self._engine.give_way(call):
             self.session.wake_followers()
-
-    def _tell(self, listeners: Iterable[Callable[..., None]], *arguments: Any) -> None:
-        try:
-            for listener in listeners:
-                listener(*arguments)
-        except Exception as failure:
-            self.session.survive(failure)
 
     def _name(self, request: Request, site: Site, frame: FrameType | None) -> tuple[Site, Names | None]:
         thread = get_ident()

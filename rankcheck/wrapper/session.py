@@ -38,7 +38,7 @@ from rankcheck.helper import GUEST, Farewell, Message, Note, StatusMessage, Tran
 from rankcheck.model import Call, Ending, Observer, PeerInfo, RankState
 from rankcheck.report import Report
 from rankcheck.traces import Header
-from rankcheck.wrapper.last_calls import read_last_calls
+from rankcheck.wrapper.last_calls import LastCalls, read_last_calls
 from rankcheck.wrapper.mailbox import Mailbox
 from rankcheck.wrapper.observers import Observers
 from rankcheck.wrapper.process import Process
@@ -125,6 +125,12 @@ class Session:
         """Send plain data to the observer with this topic on other ranks. It never blocks."""
         self.engine.outbox.append((peers, Note(topic, payload)))
         self.flush()
+
+    def keep_last_calls(self) -> None:
+        """Have unsent fingerprints outlive this process, for a backend in which a mismatch can kill it."""
+        if self.listing and not any(isinstance(observer, LastCalls) for observer in self.observers.all):
+            with contextlib.suppress(OSError):
+                self.observe(LastCalls(self.listing))
 
     def wake(self) -> None:
         """Have the next tick come at once."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import sys
@@ -22,7 +21,6 @@ from rankcheck.report import output_folder
 from rankcheck.store import Store
 from rankcheck.traces import TraceWriter
 from rankcheck.wrapper.departures import Departures
-from rankcheck.wrapper.last_calls import LastCalls
 from rankcheck.wrapper.outcomes import note_outcome
 from rankcheck.wrapper.registry import Listing
 from rankcheck.wrapper.session import Session
@@ -175,8 +173,6 @@ class Startup:
             engine.job, session.rank, session.world_size, session.pid, " ".join(sys.argv)[:200], endpoint
         )
         session.listing.save()
-        with contextlib.suppress(OSError):
-            session.observe(LastCalls(session.listing))
         session.observe(Departures(session))
         if session.settings.trace:
             _start_trace(session)

@@ -47,6 +47,8 @@ class TorchGroup(CheckedGroup):
         """Take the torch group, which does not exist yet while its creation is being checked."""
         self.inner = inner
         self._backends = internals.backend_names(inner)
+        if any(traits_of(backend).aborts_on_mismatch for backend in self._backends.values()):
+            self.session.keep_last_calls()
         at_creation = self.group.timeout()
         self.group.timeout = lambda: (
             (limit := internals.timeout_of(inner) or at_creation) and limit + self.timeout_extension

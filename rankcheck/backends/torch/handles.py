@@ -23,7 +23,8 @@ _Origin = tuple[TorchGroup, Call]
 
 _about_to_wait: dict[int, _Origin] = {}  # by thread: a blocking call's handle is waited on next
 _handles: dict[int, tuple[weakref.ref[Any], TorchGroup, Call]] = {}  # of other calls, by id
-_newest_handle: dict[int, Any] = {}  # by thread: kept until the caller has it, so that it is the same object
+# By thread. It is kept until the caller has it, so that it is the same object; as a rule the caller waits for it next.
+_newest_handle: dict[int, tuple[Any, TorchGroup, Call]] = {}
 _functional: dict[int, _Origin] = {}  # by the memory of their outputs
 _in_backward: dict[int, list[_Origin]] = {}  # by backward pass: the calls that C++ will wait for at its end
 
@@ -51,11 +52,11 @@ def follow(group: TorchGroup, call: Call, result: Any, arguments: Sequence[Any],
     if request.on_device and (group.open_batch or not call.launch):
         return
     try:
-        from_autograd = internals.is_from_autograd(frame)
-        if from_autograd or internals.is_functional(frame):
+        module = frame.f_globals.get("__name__") if frame else internals.AUTOGRAD
+        if module == internals.AUTOGRAD or module == internals.FUNCTIONAL:
             _functional.update((internals.storage_id(t), (group, call)) for t in flat(arguments[0]) if not t.is_sparse)
             _keep_at_most(_functional, _MAX_FUNCTIONAL)
-            if from_autograd and (backward := internals.current_backward()) >= 0:
+            if module == internals.AUTOGRAD and (backward := internals.current_backward()) >= 0:
                 if backward not in _in_backward:
                     internals.at_end_of_backward(functools.partial(_before_final_waits, backward))
                 _in_backward.setdefault(backward, []).append((group, call))
@@ -85,12 +86,24 @@ def _after_final_waits(ends: Iterable[Callable[[], None]]) -> None:
 
 
 def track(work: Any, group: TorchGroup, call: Call) -> None:
-    key, handles = id(work), _handles
-    reference = weakref.ref(work, lambda _: handles.pop(key, None))  # a handle keeps its tensors alive
-    _handles[key] = reference, group, call
-    _newest_handle[call.thread] = work
+    if earlier := _newest_handle.get(call.thread):
+        _track_weakly(*earlier)
+    _newest_handle[call.thread] = work, group, call
     if call.launch:
+        reference = _track_weakly(work, group, call)
         group.session.engine.note_handle(call.launch, lambda: (alive := reference()) and alive.is_completed())
+
+
+def _track_weakly(handle: Any, group: TorchGroup, call: Call) -> weakref.ref[Any]:
+    """A handle keeps its tensors alive."""
+    key, handles = id(handle), _handles
+    if key not in handles:
+        handles[key] = weakref.ref(handle, lambda _: handles.pop(key, None)), group, call
+    return handles[key][0]
+
+
+def _origin_of(work: Any) -> tuple[Any, TorchGroup, Call] | None:
+    return _handles.get(id(work)) or next((each for each in list(_newest_handle.values()) if each[0] is work), None)
 
 
 def _patch_wait() -> None:
@@ -99,11 +112,13 @@ def _patch_wait() -> None:
     @functools.wraps(plain)
     @internals.never_compiled
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if tracked := _handles.get(id(self)):
+        thread = get_ident()
+        newest = _newest_handle.get(thread)
+        if newest and newest[0] is self:
+            _, group, call = newest
+        elif tracked := (_handles or _newest_handle) and _origin_of(self):
             _, group, call = tracked
-            if _newest_handle.get(call.thread) is self:
-                _newest_handle.pop(call.thread, None)
-        elif origin := _about_to_wait.pop(get_ident(), None):
+        elif origin := _about_to_wait.pop(thread, None):
             group, call = origin
         else:
             return plain(self, *args, **kwargs)
@@ -114,7 +129,9 @@ def _patch_wait() -> None:
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
             limit = seconds if isinstance(seconds, (int, float)) and seconds > 0 else None
             result = group.wait(call, limit, functools.partial(plain, self, *args, **kwargs))
-        if call.peer is None and call.request.is_transfer:
+        if (newest := _newest_handle.get(call.thread)) and newest[0] is self:
+            _newest_handle.pop(call.thread, None)
+        if call.request.is_transfer and call.peer is None:
             group.received_from(call, _source(self, group))
         return result
 
@@ -139,11 +156,10 @@ def _patch_futures() -> None:
     @internals.never_compiled
     def get_future(self: Any) -> Any:
         future = plain_get_future(self)
-        if tracked := _handles.get(id(self)):
+        if tracked := _origin_of(self):
             _, group, call = tracked
             group.session.engine.note_future(call)
-            key, handles = id(future), _handles
-            _handles[key] = weakref.ref(future, lambda _: handles.pop(key, None)), group, call
+            _track_weakly(future, group, call)
         return future
 
     @functools.wraps(plain)

@@ -20,6 +20,8 @@ from rankcheck.model import implementation_of
 
 OLDEST = (2, 10)
 _RELEASE = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+# The innermost Python frame of a call that C++ makes and waits for: in backward(), as DDP does, or inside an op.
+AUTOGRAD, FUNCTIONAL = "torch.autograd.graph", "torch._ops"
 FUTURE = torch._C.Future
 _UNUSED_TAG = 0x7FC0FFEE
 _NEEDED = (
@@ -205,16 +207,6 @@ def transfer_style(frame: FrameType | None) -> str:
             outer.f_code.co_name, "async"
         )
     return "async"
-
-
-def is_functional(frame: FrameType | None) -> bool:
-    """Say whether a call comes from an op such as `_c10d_functional::all_reduce`."""
-    return frame is not None and frame.f_globals.get("__name__") == "torch._ops"
-
-
-def is_from_autograd(frame: FrameType | None) -> bool:
-    """Say whether C++ makes a call during backward(), as DDP does. It waits for that call itself."""
-    return frame is None or frame.f_globals.get("__name__") == "torch.autograd.graph"
 
 
 def current_backward() -> int:
