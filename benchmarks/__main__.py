@@ -6,6 +6,7 @@ from importlib import import_module
 from benchmarks.figures import Figure
 
 NAMES = (
+    "host_cost",
     "small_call",
     "training",
     "startup",

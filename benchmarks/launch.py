@@ -16,7 +16,7 @@ from rankcheck._launch.environment import reserved_port
 CHECKERS = {
     "unchecked": {},
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
-    "hook alone": {"RANKCHECK": "strict", "BENCHMARK_HOOK_ALONE": "1"},
+    "forwarding hook": {"BENCHMARK_FORWARDING_HOOK": "1"},
     "strict": {"RANKCHECK": "strict", "RANKCHECK_REQUIRED": "1"},
     "no values": {"RANKCHECK": "strict", "RANKCHECK_REQUIRED": "1", "RANKCHECK_VALUES": "0"},
     "watch": {"RANKCHECK": "watch", "RANKCHECK_REQUIRED": "1"},

@@ -84,8 +84,9 @@ def real(size: int) -> dict[str, float]:
 
 
 def simulated(size: int, mode: str) -> dict[str, float]:
-    step, faulty = (("collective", 0, "all_reduce", elements, None, None) for elements in (4, 5))
-    programs = [[step] * 3 + [("sleep", 1), faulty if rank == size - 7 else step] for rank in range(size)]
+    """Return the busiest rank's counts for calls that cannot be predicted."""
+    *steps, faulty = (("collective", 0, "all_reduce", elements, None, None) for elements in (2, 3, 4, 5))
+    programs = [[*steps, ("sleep", 1), faulty if rank == size - 7 else steps[0]] for rank in range(size)]
     job = Simulation([range(size)], programs, mode).run(0.45)
     transports = job.network.transports
     counts = {
@@ -98,12 +99,31 @@ def simulated(size: int, mode: str) -> dict[str, float]:
     return counts
 
 
+def repeated(mode: str, calls: int) -> float:
+    """Return the messages of the busiest of 256 simulated ranks, for async calls spread over 10 simulated seconds."""
+    step = [("collective", 0, "all_reduce", 4, None, 0)] * (calls // 100) + [("sleep", 0.099)]
+    job = Simulation([range(256)], [step * 100] * 256, mode).run()
+    if (
+        set(job.endings.values()) != {"done"}
+        or job.said
+        or any(session.engine.tally().uncompared for session in job.sessions)
+    ):
+        raise AssertionError("not every call was compared")
+    return max(transport.messages for transport in job.network.transports)
+
+
 def measure() -> list[Figure]:
     jobs = {f"{size} processes, strict": real(size) for size in (32, 256)}
     jobs |= {f"{n} simulated, {mode}": simulated(n, mode) for mode in ("strict", "watch") for n in (256, 4096)}
     words = {"requests": "store requests at start-up", "messages": "messages a call", "bytes": "bytes a call"}
-    bounds = {"messages": 3 * (WIDTH + 1) + 1, "sockets": 2 * (WIDTH + 1), "peers": WIDTH + 1}
-    return [
+    bounds = {"messages": 4 * (WIDTH + 1), "sockets": 2 * (WIDTH + 1), "peers": WIDTH + 1}
+    repeats = [
+        Figure(
+            f"busiest of 256 simulated, {mode}: messages for {calls:,} repeated calls in 10 s", [repeated(mode, calls)]
+        )
+        for mode, calls in (("strict", 10_000), ("watch", 10_000), ("watch", 1_000))
+    ]
+    return repeats + [
         Figure(f"busiest of {job}: {words.get(name, name)}", [value], target=bounds.get(name))
         for job, counts in jobs.items()
         for name, value in counts.items()

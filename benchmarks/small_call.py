@@ -1,14 +1,13 @@
 """Time added to a 1 KiB all_reduce, as a share of what DETAIL adds."""
 
-import os
 import statistics
 import time
 
-import rankcheck
 from benchmarks.figures import Figure
-from benchmarks.launch import CHECKERS, answer, in_turns, turns
+from benchmarks.launch import answer, in_turns, turns
 
-TARGETS = {"hook alone": None, "strict": 0.10, "watch": 0.05}
+TARGETS = {"strict": 0.10, "watch": 0.03}
+CHECKERS = ["unchecked", "DETAIL", *TARGETS]
 
 
 def rank_main() -> None:
@@ -16,8 +15,6 @@ def rank_main() -> None:
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    if "BENCHMARK_HOOK_ALONE" in os.environ:  # the floor: torch calls our kernel, which only forwards
-        rankcheck.unwrap(None)
     tensors = [torch.zeros(256 + i) for i in range(8)]
     for _ in turns():
         times = []
@@ -31,7 +28,7 @@ def rank_main() -> None:
 def measure() -> list[Figure]:
     figures = []
     for size, rounds in ((2, 15), (4, 5)):
-        runs = [in_turns(__name__, [], size, list(CHECKERS), rounds) for _ in range(3)]
+        runs = [in_turns(__name__, [], size, CHECKERS, rounds) for _ in range(3)]
         times = {checker: [statistics.median(run[checker]) for run in runs] for checker in CHECKERS}
         figures += [Figure(f"all_reduce, {size} ranks, {checker}", times[checker], "µs") for checker in CHECKERS]
         for mode, target in TARGETS.items():

@@ -1,5 +1,6 @@
-"""Step time of a small transformer under DDP and FSDP2, against unchecked."""
+"""Step time under DDP, FSDP2 and a 1F1B pipeline, against unchecked: on Gloo, and on the tests' model of NCCL."""
 
+import os
 import statistics
 import sys
 import time
@@ -7,48 +8,72 @@ import time
 from benchmarks.figures import Figure
 from benchmarks.launch import answer, in_turns, turns
 
-TARGETS = {"strict": 1.03, "watch": 1.01}
+TARGETS = {"strict": 1.02, "watch": 1.005}
+BACKENDS = {"gloo": "Gloo", "nccl": "the model of NCCL"}
+KERNEL_SECONDS = 0.02  # of each block's forward on the model's device, where real arithmetic would only load the host
 
 
-def rank_main(style: str) -> None:
+def rank_main(style: str, backend: str) -> None:
     import torch
     import torch.distributed as dist
     from torch import nn
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    dist.init_process_group("gloo")
+    device = torch.device("cpu")
+    if backend == "nccl":
+        from tests.nccl_model import groups
+
+        os.chdir(os.environ["TMPDIR"])
+        groups.start()
+        device = torch.device("sim:0")
+    dist.init_process_group(backend)
     torch.manual_seed(0)
-    blocks = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True) for _ in range(4)]
-    model: nn.Module = nn.Sequential(nn.Embedding(1000, 128), *blocks, nn.Linear(128, 1000))
+    if backend == "nccl":
+        blocks, batch = [nn.Linear(16, 16) for _ in range(4)], torch.randn(8, 16).to(device)
+        for block in blocks:
+            block.register_forward_pre_hook(lambda *_: torch.sim.compute(KERNEL_SECONDS))
+    else:
+        blocks = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True) for _ in range(4)]
+        batch = torch.randn(8, 64, 128)
+    rank, inputs = dist.get_rank(), batch + dist.get_rank()
+    model: nn.Module = nn.Sequential(*(blocks[2 * rank :][:2] if style == "1F1B" else blocks)).to(device)
     if style == "DDP":
         model = nn.parallel.DistributedDataParallel(model)
-    else:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    elif style == "FSDP2":
+        mesh = dist.init_device_mesh(device.type, (2,))
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh)
-    optimizer, tokens = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randint(1000, (8, 64))
+    else:
+        schedule = Schedule1F1B(PipelineStage(model, rank, 2, device), 4, loss_fn=nn.MSELoss())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for _ in turns():
         times = []
         for _ in range(4):
             began = time.perf_counter()
-            nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+            if style != "1F1B":
+                nn.functional.mse_loss(model(inputs), batch).backward()
+            else:
+                schedule.step(target=batch) if rank else schedule.step(inputs)
             optimizer.step()
             optimizer.zero_grad()
+            batch.flatten()[0].item()  # wait for the device
             times.append(time.perf_counter() - began)
         answer(statistics.mean(times[1:]) * 1e3)
 
 
 def measure() -> list[Figure]:
     figures = []
-    for style in ("DDP", "FSDP2"):
-        runs = [in_turns(__name__, [style], 2, ["unchecked", *TARGETS], 21) for _ in range(3)]
-        figures.append(Figure(f"{style} step, unchecked", [statistics.median(run["unchecked"]) for run in runs], "ms"))
-        for mode, target in TARGETS.items():
-            ratios = [statistics.median(t / bare for t, bare in zip(run[mode], run["unchecked"])) for run in runs]
-            figures.append(Figure(f"{style} step against unchecked, {mode}", ratios, target=target))
+    for backend, title in BACKENDS.items():
+        for style in ("DDP", "FSDP2", "1F1B"):
+            run = in_turns(__name__, [style, backend], 2, ["unchecked", *TARGETS], 33)
+            bare = run["unchecked"][3:]
+            figures.append(Figure(f"{style} step on {title}, unchecked", bare, "ms"))
+            for mode, target in TARGETS.items():
+                ratios = [checked / plain for checked, plain in zip(run[mode][3:], bare)]
+                figures.append(Figure(f"{style} step on {title} against unchecked, {mode}", ratios, target=target))
     return figures
 
 
 if __name__ == "__main__":
-    rank_main(sys.argv[1])
+    rank_main(*sys.argv[1:])

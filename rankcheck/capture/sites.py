@@ -17,7 +17,7 @@ from rankcheck.model import Site
 
 _MAX_SITES = 1024  # a program that generates code could make new ones for ever
 _MARK_EVERY = 4  # frames; marking one costs as much as walking past it
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers can change
 
 
 class _Callers:
@@ -87,8 +87,8 @@ class Sites:
         codes = [frame.f_code for frame in frames]
         stack = tuple(number for frame in frames for number in (id(frame.f_code), frame.f_lasti))
         known = self._by_stack.get(stack)
-        # The innermost frames are the library's, and end with this call. A generator may be resumed from elsewhere.
-        depths = range(len(frames) - _MARK_EVERY, 1, -_MARK_EVERY)
+        # The two innermost frames are as a rule the library's, and end with this call. The third is often a loop's.
+        depths = {2, *range(len(frames) - _MARK_EVERY, 2, -_MARK_EVERY)}
         marks = [
             (depth, self._callers.setdefault(stack[2 * depth + 2 :], _Callers(codes[depth + 1 :])))
             for depth in depths
