@@ -239,9 +239,13 @@ def healthy(rank):
         closed.bind(("127.0.0.1", 0))
         transport = rankcheck.helper.tcp.TcpTransport
         listen = transport.listen
-        transport.listen = lambda self, *a: setattr(
-            self, "endpoint", dataclasses.replace(listen(self, *a), port=closed.getsockname()[1])
-        )
+
+        def listen_elsewhere(self, *arguments):
+            real = listen(self, *arguments)
+            self.endpoint = dataclasses.replace(real, port=closed.getsockname()[1])
+            return real
+
+        transport.listen = listen_elsewhere
     dist.init_process_group("gloo", timeout=timedelta(seconds=20))
     dist.all_reduce(total := torch.ones(1))
     dist.barrier(dist.new_group())

@@ -1,4 +1,4 @@
-"""One non-blocking TCP connection that carries msgpack messages of a bounded size."""
+"""One non-blocking connection that carries msgpack messages of a bounded size."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ class Link:
 
     def __init__(self, connection: socket.socket, peer: int | None, now: float) -> None:
         connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_KEEPIDLE"):  # or a NAT forgets a connection that has been quiet
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+        if connection.family == socket.AF_UNIX:  # its buffer does not grow by itself, as TCP's does
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        else:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):  # or a NAT forgets a connection that has been quiet
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
         self.socket = connection
         self.fd = connection.fileno()
         self.peer = peer  # None until an accepted connection has shown the token

@@ -1,17 +1,20 @@
-"""The transport over TCP: connections made on first use, admitted by token."""
+"""The transport over TCP and Unix sockets: connections made on first use, admitted by token."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import hmac
 import os
 import select
 import socket
 import struct
+import sys
 import time
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import msgpack
 
@@ -36,6 +39,11 @@ def greeting(endpoint: Endpoint, rank: int) -> bytes:
     return _GREETING.pack(endpoint.token, rank)
 
 
+def _local_name(endpoint: Endpoint) -> str:
+    """Any user can list these names, so they hold a digest of the token and not the token."""
+    return f"\0rankcheck-{endpoint.port}-{hashlib.sha256(endpoint.token).hexdigest()[:16]}"
+
+
 class TcpTransport:
     """Not thread-safe, except that one thread may be in `wait` while another does anything else."""
 
@@ -55,6 +63,7 @@ class TcpTransport:
         self._pack = msgpack.Packer().pack
         self._poller = select.poll()
         self._listeners: dict[int, socket.socket] = {}
+        self._local: socket.socket | None = None
         self._links: dict[int, Link] = {}  # by file descriptor
         self._strangers: dict[int, Link] = {}
         self._routes: dict[int, Link] = {}  # the one link on which each peer is sent to
@@ -70,15 +79,26 @@ class TcpTransport:
         if not choice.named and not is_loopback(choice.bind) and choice.bind == choice.advertised:
             addresses.append(LOOPBACK)  # the job may turn out to be on one host; see `keep_to_loopback`
         for listener in listen(addresses, ports):
-            listener.setblocking(False)
-            self._listeners[listener.fileno()] = listener
-            self._poller.register(listener, _READ)
+            self._add_listener(listener)
         self.endpoint = Endpoint(choice.advertised, listener.getsockname()[1], self._token)
         return self.endpoint
 
+    def listen_locally(self, endpoint: Endpoint) -> None:
+        """Let ranks at this address connect over a Unix socket, on which a message costs less than half as much."""
+        if sys.platform == "linux":  # elsewhere it would need a file
+            self._local = listener = socket.socket(socket.AF_UNIX)
+            listener.bind(_local_name(endpoint))
+            listener.listen(1024)
+            self._add_listener(listener)
+
+    def _add_listener(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._listeners[listener.fileno()] = listener
+        self._poller.register(listener, _READ)
+
     def keep_to_loopback(self) -> None:
         """Stop listening on the network, if there is a listener on loopback too."""
-        if len(self._listeners) > 1:
+        if len(self._listeners) > 1 + bool(self._local):
             outer = self._listeners.pop(next(iter(self._listeners)))
             self._poller.unregister(outer)
             outer.close()
@@ -184,8 +204,8 @@ class TcpTransport:
     def _dial(self, peer: int, unsent: bytearray) -> None:
         endpoint = self.endpoints[peer]
         try:
-            family, kind, _, _, where = socket.getaddrinfo(endpoint.address, endpoint.port, type=socket.SOCK_STREAM)[0]
-            link = Link(socket.socket(family, kind), peer, time.monotonic())
+            family, where = self._way_to(endpoint)
+            link = Link(socket.socket(family), peer, time.monotonic())
         except OSError:
             self._unreachable[peer] = (time.monotonic() + _REDIAL_SECONDS, unsent)
             return
@@ -197,6 +217,12 @@ class TcpTransport:
             self._write(link, _DIAL_MILLISECONDS)
         else:
             self._dial_failed(link, peer, code)
+
+    def _way_to(self, endpoint: Endpoint) -> tuple[socket.AddressFamily, Any]:
+        if self._local and endpoint.address == self.endpoints[self.rank].address:
+            return socket.AF_UNIX, _local_name(endpoint)
+        family, _, _, _, where = socket.getaddrinfo(endpoint.address, endpoint.port, type=socket.SOCK_STREAM)[0]
+        return family, where
 
     def _dial_failed(self, link: Link, peer: int, code: int) -> None:
         self._drop(link)

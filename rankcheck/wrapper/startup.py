@@ -97,7 +97,7 @@ class Startup:
             network = "" if choice.named or choice.bind != choice.advertised else network_identity()
             if self._transport.endpoint is None and not problem:
                 with session.mailbox.lock:
-                    self._transport.listen(choice, settings.ports)
+                    self._transport.listen_locally(self._transport.listen(choice, settings.ports))
         except DistNetworkError as error:
             problem = problem or str(error)
         terms = {"rankcheck's version": VERSION, **settings.terms()}
