@@ -63,6 +63,8 @@ class Collectives:
         self._log.hold(call, math.inf if blocks else 0.0 if first else self._holds.allow(call, log.pattern.is_steady))
         if after_repeats and not first:  # this may be a fault, whose report needs the earlier calls compared
             self.repeats.report([log])
+        if first or log.pattern.is_steady:  # where nothing is predicted, no rank keeps quiet
+            self._undemanded.append(call)
         self.announce(call)
 
     def skip(self, call: Call) -> None:
@@ -79,7 +81,6 @@ class Collectives:
         call.is_announced = True
         if call.serial:
             self._announced[call.serial] = call
-            self._undemanded.append(call)
         self.gather.contribute(route, share, call, witnessed=call.hold_until < math.inf)
         if len(self._announced) > _MAX_OPEN_ROUNDS:
             self._drop(next(call for call in self._announced.values() if call.status is OPEN))
@@ -119,7 +120,7 @@ class Collectives:
         self.repeats.tick()
         while self._undemanded and self._context.now - self._undemanded[0].time > _DEMAND_SECONDS:
             call = self._undemanded.popleft()
-            if call.serial in self._announced and call.sequence > 1:
+            if call.serial in self._announced:
                 log, route = self._logs.get(call.channel.id), self._route(call.group)
                 every_time = call.hold_until == math.inf or bool(log and call.repeats in log.pattern.prompt)
                 if every_time or not route.direct:  # in a small group the share has asked already
@@ -148,6 +149,7 @@ class Collectives:
 
     def _announce_late(self, call: Call) -> None:
         if call.status is OPEN and not call.is_announced:
+            self._undemanded.append(call)
             self.announce(call)
 
     def _confirm(self, log: ChannelLog, calls: list[Call]) -> None:
