@@ -308,3 +308,27 @@ def test_source_that_cannot_be_analysed_does_not_cost_the_report(run, tmp_path):
         "dist.all_reduce(torch.ones(1))\n"
     )
     run(script).assert_fault("mismatch", ["op"], says=["deep.py:5", "RecursionError"])
+
+
+def test_a_collective_on_the_last_stage_only_is_blamed_and_not_the_send_before_it(run):
+    def program(rank):
+        for _ in range(3):
+            if rank == 0:
+                dist.recv(torch.ones(2), 1)
+            if rank == 1:
+                dist.send(torch.ones(2), 0)
+            if rank == 1:  # <-
+                dist.all_reduce(torch.ones(1))
+
+    assert_advice(run(program), ["The all_reduce on rank 1 is under"], ["recv"], [1], "deadlock")
+
+
+def test_a_save_that_all_must_join_is_not_to_stay_under_the_condition(run):
+    def program(rank):
+        import torch.distributed.checkpoint as dcp
+
+        if rank == 0:  # <-
+            dcp.save({"weight": torch.ones(2)}, checkpoint_id="saved")
+        dist.barrier()
+
+    assert_advice(run(program), ["Call it on every rank"], ["saving under it"], [0])

@@ -49,7 +49,7 @@ TWINS = [
     Twin("accelerate", "ragged", "mismatch", ("on shape", "Pad to a common length")),
     Twin("accelerate", "wait", "mismatch", ("Accelerate shares the random state",)),
     Twin("trainer", "evaluate", "mismatch", ("Trainer gathers evaluation results",)),
-    Twin("trainer", "stop", "mismatch", (DDP_BUCKET, "early stopping")),
+    Twin("trainer", "stop", "mismatch", (DDP_BUCKET, "should_training_stop is set on rank 0")),
     Twin("fsdp", "branch", "mismatch", ('parameters of "image"', 'parameters of "text"')),
     Twin("fsdp", "state_dict", "mismatch", ("gathers a full state dict",)),
     Twin("hsdp", "skip", "mismatch", ("mesh_shard", "for backward", "for forward")),

@@ -21,6 +21,7 @@ from rankcheck.diagnosis.explain.source.blocks import (
     walk_scope,
 )
 from rankcheck.diagnosis.explain.source.searches import losses_without_a_graph
+from rankcheck.model import TRANSFERS
 
 _MAX_DETOURS = 3
 _EXITS = ("exit", "quit", "sys.exit", "os._exit")
@@ -70,6 +71,8 @@ def find_detours(one: Side, two: Side) -> tuple[Parting, list[Detour]] | None:
 
 
 def detours_of(parting: Parting) -> list[Detour]:
+    if parting.maker.op in TRANSFERS:  # these are rightly under conditions that pick their ranks
+        return []
     search = _Search(parting)
     found = sorted(search.everything(), key=lambda detour: (detour.way is Way.LOOP_END, -detour.weight))
     best = max((detour.weight for detour in found), default=Weight.ALIKE)

@@ -28,6 +28,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _TRAINER = "transformers.trainer"
 JOIN = "torch.distributed.algorithms.join"
+ALL_MUST_JOIN = "which every rank must join"
 DDP_BUCKET = "DDP averages a gradient bucket in backward()"
 DDP_BUFFERS = "DDP broadcasts the model's buffers in forward()"
 DDP_REBUILD = "DDP rebuilds its gradient buckets in forward()"
@@ -45,7 +46,7 @@ _IN_LIGHTNING = (
     ("trainer.trainer", "log_dir", "Lightning shares trainer.log_dir, which every rank must read"),
     ("trainer.connectors.checkpoint_connector", "resume_end", "Lightning waits for every rank to restore"),
     ("core.module", "all_gather", "Lightning's self.all_gather()"),
-    ("trainer.trainer", "save_checkpoint", "Lightning saves a checkpoint, which every rank must join"),
+    ("trainer.trainer", "save_checkpoint", f"Lightning saves a checkpoint, {ALL_MUST_JOIN}"),
     ("loops", "setup_data", "Lightning sets up a data loader"),
     ("trainer.call", "_call_setup_hook", "Lightning waits for setup() on every rank"),
 )
@@ -54,6 +55,7 @@ _IN_LIGHTNING = (
 RECOGNIZERS = (
     Recognizer(JOIN, "notify_join_context", "DDP tells Join that this rank still has input"),
     Recognizer(JOIN, "", "Join stands in for a rank that ran out of input"),
+    Recognizer(_DDP, "_check_global_requires_backward_grad_sync", "DDP tells Join whether gradients will be reduced"),
     Recognizer("torch.distributed.algorithms.ddp_comm_hooks", "", "DDP's communication hook"),
     Recognizer("torch.distributed.utils", "_verify_param_shape_across_processes", DDP_PARAMETERS),
     Recognizer(_DDP, "__init__", DDP_START),
@@ -71,12 +73,12 @@ RECOGNIZERS = (
     Recognizer("torch.distributed.fsdp._unshard_param_utils", "", "FSDP gathers the full parameters of {module}"),
     Recognizer(_FSDP1, "", "FSDP gathers the parameters of {module} for forward"),
     Recognizer("torch.distributed._state_dict_utils", "_gather_state_dict", "gathers a full state dict"),
-    Recognizer("torch.distributed.checkpoint", "", "distributed checkpoint, which every rank must join"),
+    Recognizer("torch.distributed.checkpoint", "", f"distributed checkpoint, {ALL_MUST_JOIN}"),
     Recognizer("torch.distributed.pipelining", "", "pipeline stages exchange activations or gradients"),
     Recognizer("torch.nn.utils.clip_grad", "", "gradient clipping combines the norms of all shards"),
     Recognizer("torch.distributed.tensor", "full_tensor", "full_tensor() collects a DTensor from every rank"),
     Recognizer("torch.distributed.tensor", "", DTENSOR),
-    Recognizer(_ZERO, "consolidate_state_dict", "ZeRO collects the optimizer's state, which every rank must join"),
+    Recognizer(_ZERO, "consolidate_state_dict", f"ZeRO collects the optimizer's state, {ALL_MUST_JOIN}"),
     Recognizer(_ZERO, "", "ZeRO shares the updated parameters"),
     Recognizer("torch.nn.modules._functions", "", "SyncBatchNorm shares batch statistics"),
     *(

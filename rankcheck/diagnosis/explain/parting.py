@@ -52,7 +52,14 @@ class Parting:
     @cached_property
     def previous(self) -> Side | None:
         """The last call that both made."""
-        return self.maker.at(self.maker.history[-1]) if self.maker.history else None
+        maker, passer = self.maker, self.passer
+        if not (maker.call and passer.call) or _share_a_channel(self):
+            return maker.at(maker.history[-1]) if maker.history else None
+        own, theirs = (
+            [each for each in side.state.history if each.serial < call.serial][-1:]
+            for side, call in ((maker, maker.call), (passer, passer.call))
+        )
+        return maker.at(own[0]) if own and theirs and own[0].site == theirs[0].site else None
 
     @cached_property
     def is_new_to_passer(self) -> bool:
@@ -117,7 +124,7 @@ def _distance(parting: Parting) -> tuple[int, bool] | None:
     """Say how soon after the last common call the program comes to the maker's. Less is sooner."""
     maker, previous = parting.maker, parting.previous
     if previous is None:
-        return (0, False) if maker.call and maker.call.sequence == 1 else None
+        return (0, False) if maker.call and maker.call.sequence == 1 and _share_a_channel(parting) else None
     if not previous.path:
         return None
     depth, order = common(parting.path, previous.path), compare(maker, previous)
@@ -132,4 +139,9 @@ def _distance(parting: Parting) -> tuple[int, bool] | None:
 
 def _has_followed_before(side: Side) -> bool:
     calls = [(call.site, call.fingerprint) for call in side.history]
-    return (calls[-1], (side.site, side.fingerprint)) in pairwise(calls)
+    return bool(calls) and (calls[-1], (side.site, side.fingerprint)) in pairwise(calls)
+
+
+def _share_a_channel(parting: Parting) -> bool:
+    calls = parting.maker.call, parting.passer.call
+    return len({call.channel for call in calls if call}) == 1

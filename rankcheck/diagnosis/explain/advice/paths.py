@@ -7,12 +7,13 @@ import re
 
 from rankcheck.diagnosis.explain.advice.situation import SAME_CALLS, Advice, Situation, either
 from rankcheck.diagnosis.explain.detours import Detour, Way
-from rankcheck.diagnosis.explain.frameworks import DDP_BUCKET, DDP_BUFFERS, DDP_REBUILD, JOIN
+from rankcheck.diagnosis.explain.frameworks import ALL_MUST_JOIN, DDP_BUCKET, DDP_BUFFERS, DDP_REBUILD, JOIN
 from rankcheck.diagnosis.explain.parting import Parting, calls_backward
 from rankcheck.diagnosis.explain.source.blocks import Kind, common
 from rankcheck.diagnosis.explain.source.expressions import calls_in, local_input, names_in, tests_the_rank
 
 EXTRA_CALL = f"{SAME_CALLS} Move the call out of the condition, and keep only the printing or saving under it."
+JOINT_SAVE = "It looks like one rank's work, but all take part in it. Call it on every rank, outside the condition."
 INNER_MODEL = "A DDP model communicates in forward(). To run it on some ranks only, call model.module instead."
 SKIPPED_STEP = "A rank cannot skip a step alone. Decide together: all_reduce the flag, so that all skip or none does."
 SKIPPED_MODULE = (
@@ -26,7 +27,7 @@ SAME_KEYS = (
 SAME_STEPS = "Give every rank the same number of steps"
 STOP_TOGETHER = "Decide together when to stop: all_reduce the flag, and leave the loop on all ranks in the same pass."
 CUT_OFF = "Compute that loss from the model's output, as output.sum() * 0, so that every gradient is still reduced."
-_DECIDE_TOGETHER = "Let the ranks decide together: all_reduce the flag, or broadcast one rank's decision."
+_DECIDE_TOGETHER = "Make it on every rank, or decide together: all_reduce the flag, or broadcast one rank's decision."
 _CALL_ANYWAY = (
     "A rank cannot skip a call alone. Make it on every rank, with zeros where a rank has nothing to add, or "
     "all_reduce the flag, so that all skip or none does."
@@ -74,7 +75,7 @@ def for_a_call_on_some_ranks(situation: Situation) -> Advice | None:
         fix = f"{SAME_CALLS} Let every rank get as far as the call, and guard only the work that one rank does."
     else:
         seen = f"The {maker.op} on {maker.who} is under a condition on the rank, at {detour.place}."
-        fix = SAME_KEYS if maker.names.key else EXTRA_CALL
+        fix = SAME_KEYS if maker.names.key else JOINT_SAVE if maker.framework.endswith(ALL_MUST_JOIN) else EXTRA_CALL
     return Advice(f"{seen} {INNER_MODEL if only_runs_forward else fix}", maker.ranks, _read_by(detours))
 
 

@@ -47,7 +47,8 @@ class Situation:
             one = side_at(self.evidence, self.shift.ranks, split.own, like)
             two = side_at(self.evidence, self.shift.others, split.other, like)
             return (one, two) if one and two else None
-        if any(call.is_transfer or call.op == CREATE for _, call in self.finding.calls):
+        calls = [call for _, call in self.finding.calls]
+        if all(call.is_transfer for call in calls) or any(call.op == CREATE for call in calls):
             return None
         if self.finding.kind is FaultKind.MISSING:
             gone = self._departed()
