@@ -3,6 +3,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 
@@ -11,6 +12,7 @@ import pytest
 from rankcheck.checks.timing.comparison import Comparison
 from rankcheck.checks.timing.stragglers import examine
 from rankcheck.checks.timing.timesheets import Timesheet
+from rankcheck.checks.timing.wording import sentence
 
 SLICE = 0.4
 STEP, DECODE = ("train.py", 9, "step"), ("data.py", 41, "decode")
@@ -65,6 +67,12 @@ def test_names_ranks_that_are_slow_together_despite_another_s_checkpoint():
 )
 def test_is_no_straggler(sheets):
     assert stretch_of(sheets).straggler is None
+
+
+def test_on_a_device_only_the_host_s_line_is_given():
+    stretch = stretch_of(lockstep(lambda rank, step: 0.03 * (rank == 2), 200, on_device=True))
+    assert re.match(r"rank 2's host spent 23% more of the last \d+ s at data.py:41 than", sentence(stretch, {}))
+    assert not stretch_of(lockstep(lambda rank, step: 0.03, 200, on_device=True)).odd_host
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -20,6 +20,8 @@ from rankcheck.wrapper import Session
 _SLICE_SECONDS = 0.4
 _RANKS_PER_SLICE = 128  # in a larger job slices are longer, so that rank 0 has no more to do each second
 _LONGEST_SLICE = 3.0
+_RANKS_PER_SECOND = 32  # comparing takes 0.1 ms for each rank, and holds the GIL that rank 0's program needs
+_LONGEST_REST = 15.0
 _SHEET_SECONDS = 5.0
 _SHORTEST_JOB = 2.0  # seconds; a shorter one shows no pattern
 _LONGEST_SUSTAINED = 60.0
@@ -46,7 +48,7 @@ class Timing(Observer):
         self._comparison = Comparison(self._slice, self._sustained, self._slices_per_sheet)
         self._lock = threading.RLock()  # a leaving rank does the background thread's work itself
         self._due = self._slices_per_sheet
-        self._compare_at = math.inf
+        self._compare_at, self._rest_until = math.inf, 0.0
         self._to_pass_on: list[bytes] = []
         self._finished: set[int] = set()
         self._is_leaving = False
@@ -67,11 +69,13 @@ class Timing(Observer):
                 stopwatch.book(number - 1, last)
                 self._due = (number // self._slices_per_sheet + 1) * self._slices_per_sheet
                 self._take([pack(stopwatch.hand_in())], False)
-                self._compare_at = now + 2 * self._slice  # by then the others' sheets have come
+                if not self._parent and now >= self._rest_until:
+                    self._compare_at = min(self._compare_at, now + 2 * self._slice)  # for the others' sheets to come
             stopwatch.book(number, last)
             self._pass_on()
             if now >= self._compare_at:
                 self._compare_at = math.inf
+                self._rest_until = now + min(self._session.world_size / _RANKS_PER_SECOND, _LONGEST_REST)
                 self._compare()
             if now >= self._metrics_at or self._count_faults():
                 self._write_metrics(running=True)

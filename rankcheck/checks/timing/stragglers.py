@@ -23,6 +23,7 @@ _MIN_PARTS, _MAX_PARTS = 5, 10
 _MIN_CALLS = 8  # fewer show no pattern
 _STEADY = 5.0  # standard errors by which the margin must be above zero; pauses that fall by chance stay far below
 _WARM_UP = 0.05  # of the calls in a job's first stretch, which are spread over the time that it takes to load
+_MIN_SAMPLES = 300  # with fewer, chance alone makes two ranks' shares of a line differ by the least cost
 _SHARE_OF_ONE_LINE = 0.35  # of the margin; below that, the rank is slower all over
 
 
@@ -43,6 +44,7 @@ class Stretch:
     straggler: Straggler | None = None
     pauses_move: bool = False  # ranks often wait for one, but not for the same
     on_device: bool = False
+    odd_host: Straggler | None = None  # on a device: where one host spends more time, at a cost that is not known
 
 
 class _Account:
@@ -68,7 +70,7 @@ def examine(sheets: Mapping[int, Sequence[Timesheet]], start: int, end: int, sli
         accounts = {rank: _Account(own, start, end) for rank, own in sheets.items()}
     seconds = max(end - start, 1) * slice_seconds
     if any(sheet.on_device for account in accounts.values() for sheet in account.sheets):
-        return Stretch(seconds, {}, on_device=True)
+        return Stretch(seconds, {}, on_device=True, odd_host=_find_odd_host(accounts, seconds))
     # A rank that makes next to no calls never waits, and holds nobody up by that.
     accounts = {rank: account for rank, account in accounts.items() if sum(account.calls) >= _MIN_CALLS}
     waited = {rank: min(1.0, sum(account.waited) / seconds) for rank, account in accounts.items()}
@@ -107,6 +109,23 @@ def _find_straggler(
     place = max(excess, key=excess.__getitem__, default=None)
     stands_out = place is not None and place[0] and excess[place] >= _SHARE_OF_ONE_LINE * cost
     return Straggler(tuple(sorted(slow)), cost, seconds, place if stands_out else None)
+
+
+def _find_odd_host(accounts: Mapping[int, _Account], seconds: float) -> Straggler | None:
+    """Find a line at which one host spends more time than any other. Of two hosts, either may be the one that waits."""
+    samples = max(account.samples for account in accounts.values())
+    if len(accounts) < 3 or samples < _MIN_SAMPLES:
+        return None
+    found: dict[Place, Counter[int]] = {}
+    for rank, account in accounts.items():
+        for place, count in itertools.chain.from_iterable(sheet.places for sheet in account.sheets):
+            found.setdefault(place, Counter())[rank] += count
+    odd = []
+    for place, counts in found.items():
+        (rank, most), (_, second) = [*counts.most_common(2), (-1, 0)][:2]
+        if place[0] and most - second >= LEAST_COST * samples:
+            odd.append(Straggler((rank,), (most - second) / samples, seconds, place))
+    return max(odd, key=lambda host: host.cost, default=None)
 
 
 def _is_steady(slow: _Account, other: _Account, slice_seconds: float) -> bool:

@@ -19,7 +19,13 @@ def sentence(stretch: Stretch, peers: Mapping[int, PeerInfo]) -> str:
     """Return one sentence on a stretch, or "" if there is nothing to say."""
     last = f"the last {_word_seconds(stretch.seconds)}"
     if stretch.on_device:
-        return "the calls wait on the device, where their time is not measured, so no straggler is looked for"
+        unknown = "waits on the device are not measured"
+        if not (odd := stretch.odd_host) or not (frame := _frame(odd)):
+            return f"{unknown}, so no straggler is named"
+        return (
+            f"{name_ranks(odd.ranks)}'s host spent {odd.cost:.0%} more of {last} at {frame.place} than any other; "
+            f"that may cost nothing, and {unknown}"
+        )
     if straggler := stretch.straggler:
         hosts = sorted({peers[rank].host for rank in straggler.ranks})
         where = ", ".join(hosts) if len(hosts) <= _MAX_HOSTS else f"{len(hosts)} hosts"
