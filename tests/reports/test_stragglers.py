@@ -145,3 +145,14 @@ def test_names_the_head_of_a_chain_in_a_warning_in_the_status_and_in_metrics(sta
     assert len(files) == 3 and values["rankcheck_running", 0] == values["rankcheck_faults_total", 0] == 0
     if shutil.which("promtool"):
         subprocess.run(["promtool", "check", "metrics"], input=files[0].read_bytes(), check=True)
+
+
+@pytest.mark.slow
+def test_timesheets_are_passed_up_the_tree(run):
+    def program(rank):
+        for _ in range(14):
+            time.sleep(0.3 + 0.3 * (rank == 18))
+            dist.barrier()
+
+    job = run(program, 20)
+    assert [warning["suspects"] for warning in warnings_of(job)] == [[18]], job.output
