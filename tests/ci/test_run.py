@@ -141,7 +141,8 @@ def test_junit_and_annotations_name_the_users_line(command):
 @pytest.mark.parametrize(("body", "errors"), [(SOUND, 0), ("", 1)], ids=["clean", "unchecked"])
 def test_junit_and_annotations_without_a_report(command, body, errors):
     command.write(body)
-    done = command("run", "--junit", "out.xml", "train.py", GITHUB_ACTIONS="true")
+    done = command("run", "--junit", "out.xml", "train.py", "--password", "hunter2", GITHUB_ACTIONS="true")
+    assert "hunter2" not in (command.folder / "out.xml").read_text()
     suite = ElementTree.parse(command.folder / "out.xml").find("testsuite")
     assert (suite.get("failures"), suite.get("errors")) == ("0", str(errors))
     assert len(suite.findall("testcase/error")) == done.stdout.count("::error title=") == errors

@@ -32,7 +32,8 @@ _LATE_ADVICE = (
 _NETWORK_ADVICE = "Check that the hosts can reach each other on the interface that the backend uses."
 _RESTART_ADVICE = (
     "This is a restarted attempt, and torchrun's store still holds the addresses of the last one, which the backend "
-    "may have read. Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for torchrun, so that each attempt gets a new store."
+    "may have read. Start torchrun with --rdzv-backend=c10d and TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, so that each "
+    "attempt gets a new store."
 )
 _Result = TypeVar("_Result")
 
