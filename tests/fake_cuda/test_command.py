@@ -181,6 +181,7 @@ def test_what_needs_a_gpu_is_a_failure_and_never_a_desync(verdict_of, case, what
     verdict = verdict_of(with_kernels, case)
     assert verdict.code == Exit.FAILED and verdict.reason.startswith(f"{what} needs a real GPU (rank 1), at train.py:")
     assert source in verdict.reason and not verdict.reports
+    assert ("installing it" in verdict.details) == source.startswith("import")
 
 
 @pytest.mark.parametrize(("case", "code"), [("package fallback", Exit.DESYNC), ("package unrelated", Exit.FAILED)])

@@ -136,7 +136,7 @@ def _what_says(text: str) -> str:
 
 
 def _note(what: str, error: str, frames: Sequence[Frame], fatal: bool = False) -> None:
-    frame = next((frame for frame in frames if frame.user), None)
+    frame = next((frame for frame in frames if frame.user and frame.module.partition(".")[0] not in _PACKAGES), None)
     place = f"{frame.place}   {frame.source}".strip() if frame else ""
     if (what, place, fatal) not in _noted:
         _noted.add((what, place, fatal))

@@ -10,7 +10,9 @@ assert accelerator.distributed_type in ("MULTI_GPU", "FSDP") and accelerator.dev
 set_seed(0, device_specific=True)
 model = torch.nn.Linear(8, 1)
 loader = DataLoader(torch.randn(30, 8), 4, shuffle=True, pin_memory=True)
-model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True), loader)
+# A fused step looks for overflow in its own shard only, so FSDP's ranks would skip different steps.
+optimizer = torch.optim.AdamW(model.parameters(), fused="sharded" not in sys.argv)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 for batch in loader:
     with accelerator.accumulate(model):
         loss = model(batch).square().mean()
