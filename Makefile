@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 GPU_OUT ?= build/gpu
-GPU_JOBS ?= 6
+GPU_JOBS ?= 8
 export OMP_NUM_THREADS := 1
 # Otherwise each of the tests' thousand processes compiles rankcheck anew.
 unexport PYTHONDONTWRITEBYTECODE

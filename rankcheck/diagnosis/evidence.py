@@ -138,7 +138,7 @@ class Evidence:
 
     def _absent_members(self, posted: Posted) -> tuple[int, ...]:
         channel, sequence = posted.turn
-        if any(other.status == AGREED for other in self.rounds.get(posted.turn, {}).values()):
+        if any(call.status == AGREED for call in (posted.call, *self.rounds.get(posted.turn, {}).values())):
             return ()
         heard = self.heard(channel, sequence)
         return tuple(

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from rankcheck.fingerprint import BufferRules
 from rankcheck.model.flaws import ALWAYS_REFUSED, Flaw
 
-_NCCL2_IS_DEFAULT_FROM = (2, 15)
+_NCCL2_PREVIEW, _NCCL2_DEFAULT = (2, 14), (2, 15)  # from the next release, the old class is gone
 
 
 class Pairs(Enum):
@@ -96,6 +96,9 @@ _TRAITS = {
     "nccl-legacy": _NCCL,
     "nccl2": _NCCL2,
     "nccl-lazy": replace(_NCCL2, pair_communicators=Pairs.ALWAYS),
+    # In torch 2.14 these two connect at the first call, as the old class does.
+    "nccl2 preview": replace(_NCCL, pair_communicators=Pairs.NEVER),
+    "nccl-lazy preview": replace(_NCCL, pair_communicators=Pairs.ALWAYS),
     "xccl": Traits(uses_tags=False),
     "ucc": Traits(BufferRules(uneven_gather=True), uses_tags=True),
     "mpi": Traits(uses_tags=True),
@@ -111,9 +114,12 @@ def traits_of(backend: str) -> Traits:
 
 def implementation_of(backend: str, torch_release: tuple[int, ...]) -> str:
     """Return the row for a name that has meant different implementations."""
-    newer = torch_release >= _NCCL2_IS_DEFAULT_FROM or _is_set("TORCH_DIST_USE_NCCL2")
-    return "nccl2" if backend == "nccl" and newer else backend
+    choice = os.environ.get("TORCH_DIST_USE_NCCL2")
+    is_newer: dict[tuple[int, ...], bool] = {_NCCL2_PREVIEW: choice == "1", _NCCL2_DEFAULT: choice != "0"}
+    if backend == "nccl" and is_newer.get(torch_release, torch_release > _NCCL2_DEFAULT):
+        backend = "nccl2"
+    return f"{backend} preview" if torch_release == _NCCL2_PREVIEW and f"{backend} preview" in _TRAITS else backend
 
 
 def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0").lower() in ("1", "true", "y", "yes")
+    return os.environ.get(variable, "0").lower() in ("1", "t", "true", "y", "yes")

@@ -3,11 +3,16 @@
 A first transfer blocks the host while NCCL connects. After `connect`, it is queued and the host sticks later.
 """
 
+import os
+import signal
+import time
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 
-from tests.gpu.kit import connect, large, small
+from tests.gpu.kit import compute, connect, large, small
 
 
 class Hang(NamedTuple):
@@ -147,3 +152,38 @@ def first_batch_leaves_a_member_out(rank, device):
         transfer = dist.P2POp(dist.irecv if rank else dist.isend, small(), 1 - rank, stages)
         dist.batch_isend_irecv([transfer])[0].wait()  # <-
     dist.barrier()
+
+
+@hang("missing", [1])
+def rank_is_killed_before_its_device_reaches_the_call(rank, device):
+    loss = small(1)
+    dist.barrier()
+    compute(30 * rank)
+    dist.all_reduce(loss)  # <-
+    if rank == 1:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    loss.item()
+
+
+@hang("deadlock", eager=True)
+def irecv_before_isend_on_one_communicator(rank, device):
+    connect(1 - rank)
+    received, sent = small(), small()
+    for work in [dist.irecv(received, 1 - rank), dist.isend(sent, 1 - rank)]:  # <-
+        work.wait()
+    received[0].item()
+
+
+@hang("deadlock")
+def transfer_and_ddps_backward_in_opposite_order(rank, device):
+    model, inputs, note = DDP(nn.Linear(4, 1).to(device)), small(), small()
+    connect(1 - rank)
+    for step in range(3):
+        loss = model(inputs).sum()
+        if step == 2 and rank == 1:
+            dist.recv(note, 0)  # <-
+        loss.backward()  # <-
+        if step == 2 and rank == 0:
+            dist.send(note, 1)
+        print(f"{model.module.weight.grad.sum():.2f}")

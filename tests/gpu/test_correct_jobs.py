@@ -60,7 +60,6 @@ def test_coalesced_calls(on_devices, ranks):
 
 
 @any_size
-@pytest.mark.gpu  # rankcheck asks only torch.cuda whether a stream is capturing, so it misses the model's captures
 def test_a_cuda_graph_is_captured_and_replayed(on_devices, ranks):
     def program(rank, device):
         cuda = torch.get_device_module(device)

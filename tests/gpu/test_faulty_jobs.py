@@ -1,5 +1,6 @@
 """Faulty NCCL jobs get a report."""
 
+import os
 import time
 
 import pytest
@@ -87,3 +88,32 @@ def test_the_timeout_is_reported_before_the_watchdog_ends_the_job(on_devices):
     job = on_devices.start(program, timeout=3 + 2 * on_devices.time_to_connect)
     job.until(lambda: job.code(0) is not None)
     assert "rankcheck: timeout" in job.output and job.code(0), job.output
+
+
+def test_a_mismatch_at_a_line_where_one_rank_has_often_been_late(on_devices):
+    def program(rank, device):
+        for step in range(8):
+            time.sleep(1.2 if rank and step < 3 else 0.01)
+            tensor = torch.ones(4 + rank * (step == 7), device=device)
+            dist.all_reduce(tensor)  # <-
+            tensor[0].item()
+        dist.barrier()
+
+    on_devices(program).assert_fault("mismatch", ["shape"], says=["call 8"], aborts=on_devices.device != "sim:0")
+
+
+@pytest.mark.parametrize("stuck_in", ["connection", "blocking wait", "barrier"])
+def test_the_groups_timeout_ends_the_wait(on_devices, stuck_in):
+    def program(rank, device):
+        loss, stuck_in = torch.ones(1, device=device), os.environ["STUCK_IN"]
+        if stuck_in != "connection":
+            dist.barrier()
+        time.sleep(100 * rank)
+        dist.barrier() if stuck_in == "barrier" else dist.all_reduce(loss)  # <-
+        loss.item()
+
+    timeout = 1 + 3 * on_devices.time_to_connect
+    env = {"STUCK_IN": stuck_in, "TORCH_NCCL_BLOCKING_WAIT": int(stuck_in == "blocking wait")}
+    job = on_devices.start(program, timeout=timeout, env=env, on_gloo=False)
+    job.until(lambda: job.code(0) is not None)
+    assert job.code(0) and (job.report["kind"], job.report["suspects"]) == ("timeout", [1]), job.output

@@ -1,8 +1,11 @@
 """Correct jobs that only NCCL's ordering makes correct. Each is left alone."""
 
+import os
+import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.gpu.kit import compute, connect, large, small
@@ -78,3 +81,62 @@ def test_a_pipeline_written_by_hand(on_devices, mode):
         assert [gradient[0].item() for gradient in gradients] == [3 * 2 ** (3 - rank)] * 4
 
     on_devices(program, ranks=3, mode=mode).assert_clean()
+
+
+@pytest.mark.parametrize("backend", ["nccl", "nccl2", "nccl-lazy"])
+def test_a_delivered_send_with_another_tag_is_no_deadlock(on_devices, backend):
+    def program(rank, device):
+        tensor = small() * rank
+        (dist.recv if rank else dist.send)(tensor, 1 - rank, tag=rank)
+        assert tensor[0].item() == 0
+        time.sleep(2.5)
+
+    on_devices(program, backend=backend, eager=True, on_gloo=False).assert_clean()
+
+
+def test_hosts_wait_for_slow_kernels_while_their_receives_are_posted(on_devices):
+    def program(rank, device):
+        received, sent, loss, forth_and_back = large(), large().fill_(rank), small(1), [dist.new_group() for _ in "ab"]
+        for source, group in enumerate(forth_and_back):
+            (dist.send if rank == source else dist.recv)(loss, 1 - rank, group)
+        work = dist.irecv(received, 1 - rank, forth_and_back[1 - rank])
+        compute(3.5)
+        loss.item()
+        dist.isend(sent, 1 - rank, forth_and_back[rank])
+        work.wait()
+        assert received[0].item() == 1 - rank
+
+    on_devices(program, on_gloo=False).assert_clean()
+
+
+def test_a_thread_makes_the_missing_call_on_another_stream(on_devices):
+    def program(rank, device):
+        def later():
+            time.sleep(3.5)
+            with stream:
+                dist.all_reduce(second, group=groups[1 - rank])
+
+        groups, first, second, stream = [dist.new_group(), dist.new_group()], small(), small(), torch.Stream(device)
+        for group in groups:
+            dist.barrier(group)
+        (thread := threading.Thread(target=later)).start()
+        dist.all_reduce(first, group=groups[rank])
+        assert first[0].item() == 2
+        thread.join()
+
+    job = on_devices(program, on_gloo=False)
+    assert job.codes == [0, 0] and job.report is None, job.output
+
+
+def test_a_slow_device_is_named_and_the_job_goes_on(on_devices):
+    def program(rank, device):
+        loss = small(1)
+        dist.barrier()
+        compute(float(os.environ["SLOW_SECONDS"]) * rank)
+        dist.all_reduce(loss)
+        assert loss.item() == 2
+
+    patience = on_devices.time_to_connect + 1
+    job = on_devices(program, env={"RANKCHECK_WARN_AFTER": patience, "SLOW_SECONDS": 2 * patience + 3}, on_gloo=False)
+    job.assert_clean(warnings=1)
+    assert "held up by the device of rank 1" in job.messages[0]

@@ -36,3 +36,16 @@ def test_an_op_that_is_defined_after_the_start_and_built_from_another(on_model):
             assert part.item() == 3
 
     on_model(program).assert_fault("mismatch", ["reduce_op"], says=["symm_mem.fused_matmul_reduce_scatter", "call 2"])
+
+
+def test_one_rank_reduces_through_symmetric_memory_and_the_other_through_nccl(on_model):
+    def program(rank, device):
+        loss = small(1)
+        dist.barrier()
+        if rank == 0:
+            loss = torch.ops.symm_mem.one_shot_all_reduce(loss, "sum", "0")  # <-
+        else:
+            dist.all_reduce(loss)  # <-
+        loss.item()
+
+    on_model(program).assert_fault("deadlock")

@@ -14,7 +14,7 @@ Tensors hold real values, and every op is queued on a stream: the host only wait
   A batch is one launch on the group's communicator.
 - The watchdog aborts the process at the timeout. Under TORCH_NCCL_BLOCKING_WAIT=1 there is none, and `wait()` blocks
   the host and raises. The old class gives a synchronous collective no handle, so nothing times that one out.
-- "nccl" and "nccl-legacy" are the old class. With TORCH_DIST_USE_NCCL2=1, "nccl" is the new one, as "nccl2" is.
+- "nccl" and "nccl-legacy" are the old class. "nccl2" and "nccl-lazy" are the new one, as in torch 2.15.
 
 Calls that disagree in op or size never end, and nor do those whose peer has died. NCCL may also give wrong values
 or an error. The model has no Flight Recorder, and no limit on how far a host runs ahead or on kernels at a time.

@@ -103,7 +103,7 @@ class Device:
         """Run the op on copies, whose values may be stale, to learn its outputs' shapes. Then queue it."""
         stream, at_once = shim.current_stream(), not _NEED_VALUES.isdisjoint(op.tags)
         if at_once:
-            torch.accelerator.current_stream().synchronize()
+            shim.drive(mark for mark in [self.memory.end_of(stream)])
         originals = {}
 
         def stand_in(tensor):

@@ -236,7 +236,7 @@ def start():
     c10d = dist.distributed_c10d
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
     torch.cuda.nccl.version = lambda: (2, 28, 9)  # torch logs it with each error
-    c10d.ProcessGroupNCCL = ProcessGroupNCCL2 if os.environ.get("TORCH_DIST_USE_NCCL2") == "1" else ProcessGroupNCCL
+    c10d.ProcessGroupNCCL = ProcessGroupNCCL
     dist.Backend.backend_capability["nccl"], dist.Backend.default_device_backend_map["sim"] = ["sim"], "nccl"
     _register("nccl-legacy", ProcessGroupNCCL)
     _register("nccl2", ProcessGroupNCCL2)

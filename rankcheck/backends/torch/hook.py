@@ -63,7 +63,7 @@ def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], Torch
             request = group.requests.get(key, _UNKNOWN)
             if request is _UNKNOWN:
                 request = group.learn(key, op, arguments, style)
-            if request and request.on_device and _is_not_run(group):
+            if request and request.on_device and is_not_run(group):
                 request = None
         except Exception as error:
             group.session.survive(error)
@@ -84,7 +84,7 @@ def _kernel(op: Op, redispatch: Callable[..., Any], adopt: Callable[[Any], Torch
     return kernel
 
 
-def _is_not_run(group: TorchGroup) -> bool:
+def is_not_run(group: TorchGroup) -> bool:
     """Say whether a call on a device is only simulated, or recorded in a graph. Ranks need not do either in step."""
     if group.streams and group.streams.is_capturing():
         group.session.say_once("graph", "calls that a CUDA graph captures are not checked, and nor are its replays")

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
 
-import torch
-
 from rankcheck.backends.torch import hook, internals
 from rankcheck.backends.torch.group import TorchGroup
-from rankcheck.backends.torch.ops import meta
+from rankcheck.backends.torch.ops import flat, meta
+from rankcheck.backends.torch.streams import Streams
 from rankcheck.fingerprint import CollectiveFingerPrint
-from rankcheck.model import ASYNC, STREAM, Request
+from rankcheck.model import ASYNC, STREAM, Communicator, Request
 
 _NAMESPACE = "symm_mem"  # also the name of the channel: these calls pair among themselves
 
@@ -77,11 +76,12 @@ def _kernel(name: str, adopt: Callable[[Any], TorchGroup | None]) -> Callable[..
         if group is None:
             return forward()
         try:
-            request = _request(group, _FORMS[name], given)
+            request = _request(group, _FORMS[name], given, arguments)
+            is_checked = not hook.is_not_run(group)
         except Exception as error:
             group.session.survive(error)
-            return forward()
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            is_checked = False
+        if not is_checked:
             return forward()
         _inside.add(thread)
         try:
@@ -92,7 +92,7 @@ def _kernel(name: str, adopt: Callable[[Any], TorchGroup | None]) -> Callable[..
     return kernel
 
 
-def _request(group: TorchGroup, form: _Form, given: dict[str, Any]) -> Request:
+def _request(group: TorchGroup, form: _Form, given: dict[str, Any], arguments: tuple[Any, ...]) -> Request:
     tensor, root, reduce_op = given.get(form.own), given.get("root"), given.get("reduce_op", given.get("red_op"))
     key = form, root, reduce_op, None if tensor is None else (tensor.shape, tensor.dtype)
     if request := group.requests.get(key):
@@ -106,6 +106,10 @@ def _request(group: TorchGroup, form: _Form, given: dict[str, Any]) -> Request:
         root=root,
         reduce_op=reduce_op,
     )
-    request = Request(fingerprint, group.group.position, _NAMESPACE, ASYNC if form.is_async else STREAM, on_device=True)
+    group.streams = streams = group.streams or Streams(flat(arguments[0])[0].device)
+    # The end of an op on its own stream cannot be seen. No watchdog looks at any of them.
+    communicator = None if form.is_async else Communicator(_NAMESPACE, group.group.members, False, False, streams.mark)
+    manner = ASYNC if form.is_async else STREAM
+    request = Request(fingerprint, group.group.position, _NAMESPACE, manner, on_device=True, communicator=communicator)
     group.keep_request(key, request)
     return request

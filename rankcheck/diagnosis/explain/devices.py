@@ -27,7 +27,7 @@ def _deadlock(evidence: Evidence, finding: Finding) -> _Parts:
         activities.append(replace(stuck, action=stuck.action + where, waits_for=(following,)))
         behind = [later for later in finding.calls[len(cycle) :] if later.rank == posted.rank]
         activities += describe_calls(evidence, behind, False, "queued behind it: ")
-        if evidence.states[posted.rank].device_waits:
+        if evidence.states[posted.rank].device_waits and len(cycle) <= 2:  # a longer cycle needs the room
             activities += describe_latecomers(evidence, [posted.rank], "the host waits for the device")
     each_other = "waits for itself" if len(cycle) == 1 else "wait for each other"
     parts: _Parts = {
@@ -40,13 +40,14 @@ def _deadlock(evidence: Evidence, finding: Finding) -> _Parts:
 def _advice(finding: Finding) -> str:
     """Return advice for the causes that only a device has."""
     heads = [call for _, call in finding.calls[: len(finding.cycle)]]
+    communicators = {call.launch.communicator if call.launch else call.channel for call in heads}
     if {call.op for call in heads} == {"send", "recv"} and len(heads) == 2 and heads[0].group == heads[1].group:
         if heads[0].channel != heads[1].channel:
             return (
                 "A transfer in a batch and one outside it run on different communicators, and never meet. Use "
                 "batch_isend_irecv on both ranks, or on neither."
             )
-    elif len({call.group for call in heads}) == 1 and len({call.is_transfer for call in heads}) == 2:
+    elif len(communicators) == 1 and len({call.is_transfer for call in heads}) == 2:
         return (
             "A group's sends, receives and collectives run one after another on the device. Issue them in one order "
             "on every rank, or give the transfers a group of their own."
