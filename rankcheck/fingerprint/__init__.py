@@ -4,7 +4,9 @@ from rankcheck.fingerprint.comparison import Difference, Value, agree, diff, dif
 from rankcheck.fingerprint.model import CollectiveFingerPrint, Splits, from_bytes, to_bytes
 from rankcheck.fingerprint.names import TELLS_APART, FoundNames, read_names, split_numbers, write_names
 from rankcheck.fingerprint.rules import (
+    NEW_GROUPS_SPLIT,
     ROOTED_OPS,
+    SPLIT_GROUP,
     Arguments,
     BufferRules,
     TensorMeta,
@@ -16,7 +18,9 @@ from rankcheck.fingerprint.splits import MODULUS, checksum
 
 __all__ = [
     "MODULUS",
+    "NEW_GROUPS_SPLIT",
     "ROOTED_OPS",
+    "SPLIT_GROUP",
     "TELLS_APART",
     "Arguments",
     "BufferRules",

@@ -12,6 +12,7 @@ from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape, 
 
 CONTIGUOUS = "contiguous"
 _MAX_SPLIT_TEXT = 80  # characters; the whole list grows with the job, and each part sends its own copy
+SPLIT_GROUP, NEW_GROUPS_SPLIT = "split_group", "new_group's split"
 ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
 
 
@@ -71,7 +72,7 @@ def describe_split(rank: int, part: Sequence[int], parts: Sequence[Sequence[int]
     if len(text) > _MAX_SPLIT_TEXT:
         text = f"{text[:_MAX_SPLIT_TEXT]}... (checksum {zlib.crc32(text.encode()):08x})"
     own = tuple(map(int, part)) if rank in part else (rank,)
-    return CollectiveFingerPrint(op="split_group", split_ranks=SplitRanks(own, int(rank in part), text))
+    return CollectiveFingerPrint(op=SPLIT_GROUP, split_ranks=SplitRanks(own, int(rank in part), text))
 
 
 def _parts(op: str, call: Arguments, raw: Sequence[TensorMeta], **more: Any) -> CollectiveFingerPrint:

@@ -45,7 +45,7 @@ def test_a_non_member_skips_new_group(on_devices, mode):
         dist.barrier()  # <-
 
     job = on_devices(program, 3, eager=True, mode=mode, on_gloo=False)
-    job.assert_fault("deadlock", says=["new_group's split"])
+    job.assert_fault("deadlock", says=["new_group's split", "even those that are not in the new group"])
 
 
 def test_a_non_member_leaves_without_calling_split_group(on_devices):
@@ -54,7 +54,7 @@ def test_a_non_member_leaves_without_calling_split_group(on_devices):
             dist.split_group(split_ranks=[[0, 1]])  # <-
 
     job = on_devices(program, 3, eager=True, on_gloo=False)
-    job.assert_fault("missing", suspects=[2], says=["split_group"])
+    job.assert_fault("missing", suspects=[2], says=["split_group", "even those that are not in the new group"])
 
 
 @both_modes
@@ -64,4 +64,4 @@ def test_split_lists_that_conflict(on_devices, mode):
         dist.barrier()
 
     job = on_devices(program, 3, eager=True, mode=mode, on_gloo=False)
-    job.assert_fault("mismatch", ["split_ranks"], [2], ["[[0, 1]]", "[[1, 2]]"])
+    job.assert_fault("mismatch", ["split_ranks"], [2], ["[[0, 1]]", "[[1, 2]]", "Pass the same split_ranks"])

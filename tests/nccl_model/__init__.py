@@ -18,6 +18,7 @@ Tensors hold real values, and every op is queued on a stream: the host only wait
 
 Calls that disagree in op or size never end, and nor do those whose peer has died. NCCL may also give wrong values
 or an error. The model has no Flight Recorder, and no limit on how far a host runs ahead or on kernels at a time.
+A host that waits in an op whose shape depends on values, such as `x[mask]`, shows a frame of device.py.
 
 `fabric.py` is all ranks' devices and their network, `device.py` a rank's side of it, and `groups.py` the backend.
 """

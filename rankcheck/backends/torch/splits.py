@@ -15,11 +15,11 @@ import torch.distributed as dist
 from rankcheck.backends.torch import hook, internals
 from rankcheck.backends.torch.group import TorchGroup
 from rankcheck.backends.torch.internals import GroupSpec
-from rankcheck.fingerprint import CollectiveFingerPrint, describe_split
+from rankcheck.fingerprint import NEW_GROUPS_SPLIT, CollectiveFingerPrint, describe_split
 from rankcheck.model import Request, traits_of
 
 _CHANNEL = "splits"  # they pair in order, apart from the parent's collectives
-_BY_NEW_GROUP = CollectiveFingerPrint(op="new_group's split")  # the members compare their lists as for any group
+_BY_NEW_GROUP = CollectiveFingerPrint(op=NEW_GROUPS_SPLIT)  # the members compare their lists as for any group
 
 
 def install(adopt: Callable[[Any], TorchGroup | None]) -> None:

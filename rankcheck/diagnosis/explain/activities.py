@@ -125,6 +125,7 @@ def describe_latecomers(evidence: Evidence, ranks: Sequence[int], doing: str = "
             activities.append(Activity(tuple(same), action))
         elif frames or doing:
             inner = f"{frames[0].module}.{frames[0].function}" if frames and not frames[0].user else ""
+            inner = "" if inner.startswith("rankcheck.") else inner
             activities.append(
                 Activity(tuple(same), doing or "was elsewhere", frames=users_frames(frames), through=inner)
             )

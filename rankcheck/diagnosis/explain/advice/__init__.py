@@ -40,8 +40,14 @@ _ADVISERS: dict[Enum, tuple[_Adviser, ...]] = {
         paths.for_unequal_counts,
         arguments.for_a_field,
     ),
-    FaultKind.MISSING: (hangs.for_a_group_never_made, *_FOR_DIFFERENT_CALLS, paths.for_unequal_counts),
+    FaultKind.MISSING: (
+        hangs.for_a_skipped_split,
+        hangs.for_a_group_never_made,
+        *_FOR_DIFFERENT_CALLS,
+        paths.for_unequal_counts,
+    ),
     FaultKind.DEADLOCK: (
+        hangs.for_a_skipped_split,
         hangs.for_a_near_miss,
         hangs.for_a_ring,
         hangs.for_a_group_never_made,

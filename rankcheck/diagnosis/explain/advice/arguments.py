@@ -14,6 +14,7 @@ from rankcheck.diagnosis.explain.variables import keys_of
 
 ONE_ORDER = "Go through them in one order on every rank, such as sorted()."
 _BY_FIELD = {
+    "split_ranks": "Pass the same split_ranks, with all the parts, on every rank of the parent group.",
     "dtype": "Give the tensor one dtype on every rank, with .to(dtype) if need be.",
     "device": "Move the tensor to the same kind of device on every rank.",
     "layout": "Call .contiguous() first: the backend moves memory as it lies, so the elements would be mixed up.",

@@ -10,6 +10,7 @@ from rankcheck.diagnosis.explain.activities import group_of, word_group
 from rankcheck.diagnosis.explain.advice.situation import SAME_CALLS, Advice, Situation
 from rankcheck.diagnosis.explain.frameworks import recognize
 from rankcheck.diagnosis.find.mismatches import skipped_creation
+from rankcheck.fingerprint import NEW_GROUPS_SPLIT, SPLIT_GROUP
 from rankcheck.model import CREATE, Finding, Posted
 
 
@@ -50,6 +51,14 @@ def for_a_group_never_made(situation: Situation) -> Advice | None:
     if all(call.op != CREATE for _, call in situation.finding.calls[: len(situation.finding.cycle) or 1]):
         return None
     return Advice("Every rank must call new_group for every group, in the same order, and not under a condition.")
+
+
+def for_a_skipped_split(situation: Situation) -> Advice | None:
+    ops = {call.op for _, call in situation.finding.calls[: len(situation.finding.cycle) or 1]}
+    rule = "in the same order, even those that are not in the new group."
+    if NEW_GROUPS_SPLIT in ops:
+        return Advice(f"With device_id=, new_group splits the default group. All ranks must call it, {rule}")
+    return Advice(f"All ranks of the parent group must call split_group, {rule}") if SPLIT_GROUP in ops else None
 
 
 def for_a_near_miss(situation: Situation) -> Advice | None:
