@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence
 from rankcheck.helper import MAX_DIRECT
@@ -74,7 +74,7 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
     ):
         yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
         return
-    if not failed and _may_have_been_made(evidence, needy, endings):
+    if not failed and _may_have_been_made(evidence, needy):
         if not (stuck := tuple(posted for posted in needy if _is_awaited_in_vain(evidence, posted))):
             return
         needy, patience = stuck, max(patience, _UNHEARD_CALL_PATIENCE)
@@ -86,10 +86,10 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
     yield _blame(evidence, key, needy, tuple(endings), patience)
 
 
-def _may_have_been_made(evidence: Evidence, needy: tuple[Posted, ...], left: Collection[int]) -> bool:
+def _may_have_been_made(evidence: Evidence, needy: tuple[Posted, ...]) -> bool:
     """Say whether ranks that left without a word may have finished this call first. Then only the backend knows."""
     first = needy[0]
-    if evidence.offline or any(rank in evidence.states for rank in left) or len(left) < len(evidence.absent(first)):
+    if evidence.offline or any(rank in evidence.states for rank in evidence.absent(first)):
         return False
     if not all(call.forwarded for _, call in needy) and not may_return_early(first.call):
         return False
