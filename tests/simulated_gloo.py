@@ -25,10 +25,15 @@ def line_of(op):
 
 
 @functools.cache
-def request_for(op, position, members, size, root=None, **options):
-    tensors = [TensorMeta((size,), "float32", "cuda" if options.get("on_device") else "cpu")]
+def fingerprint_of(op, position, members, size, root, device):
+    tensors = [TensorMeta((size,), "float32", device)]
     parts = tensors * members if op == "all_to_all" else tensors
-    fingerprint = describe_call(op, Arguments(position, members, parts, parts * (op == "all_to_all"), root))
+    return describe_call(op, Arguments(position, members, parts, parts * (op == "all_to_all"), root))
+
+
+@functools.cache
+def request_for(op, position, members, size, root=None, **options):
+    fingerprint = fingerprint_of(op, position, members, size, root, "cuda" if options.get("on_device") else "cpu")
     return lambda: Request(fingerprint, position, **options)
 
 

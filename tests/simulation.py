@@ -46,6 +46,8 @@ class Simulation:
     ("sleep", seconds), ("exit",), ("kill",)
     """
 
+    process = SimulatedProcess
+
     def __init__(self, groups, programs, mode="strict", seed=0, lag=0.0, timeout=None, warn_after=60.0, backend=Gloo):
         self.size, self.groups, self.timeout = len(programs), groups, timeout
         self.now, self.reports, self.warnings, self.said, self.endings = 1000.0, {}, [], {}, {}
@@ -58,7 +60,7 @@ class Simulation:
             {r: PeerInfo(r, "host", r) for r in range(self.size)},
         )
         for rank in range(self.size):
-            session = Session(SimulatedProcess(self, rank, settings), self.network.transports[rank], lambda: self.now)
+            session = Session(self.process(self, rank, settings), self.network.transports[rank], lambda: self.now)
             session.engine.add_peers(peers, 1, whole=True)
             self.sessions.append(session)
             self._running[rank] = task = greenlet.greenlet(lambda rank=rank: self._rank(rank, programs[rank]))
@@ -74,7 +76,7 @@ class Simulation:
                     break
             self.now += TICK_SECONDS
             for rank in list(self._running):
-                if rank not in self.frozen:
+                if rank not in self.frozen and not self.sessions[rank].closed:
                     self.sessions[rank].turn()
         return self
 
@@ -100,6 +102,8 @@ class Simulation:
         ran = bool(self._sleeping[task]())
         if ran:
             task.switch()
+        if session.closed:
+            return ran
         if session.engine.effects or (self.network.transports[rank].arrived and session.engine.is_needed_promptly()):
             if rank in self._running:
                 session.turn()

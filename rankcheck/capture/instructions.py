@@ -56,7 +56,7 @@ def _synchronizing_threads(tops: dict[int, FrameType], threads: Iterable[int]) -
 
 def _standing(top: FrameType | None) -> Standing:
     if frame := _synchronizing_frame(top):
-        return Standing(_place(frame), True)
+        return Standing(_place(frame), True, module_of(frame) in _WHOLE_DEVICE)
     return Standing(_place(top), False if top is None or _ON_THE_HOST & _callees(top) else None)
 
 

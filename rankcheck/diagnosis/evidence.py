@@ -123,12 +123,18 @@ class Evidence:
         states = sorted(self.states.items())
         return (Posted(rank, call) for rank, state in states if not state.ending for call in state.queue)
 
+    def is_needed(self, posted: Posted) -> bool:
+        """Say whether a launch has to end. A receive that nothing waits for may rightly stay posted."""
+        launch, waits = posted.call.launch, self.states[posted.rank].device_waits
+        awaited = launch and (launch.is_needed or any(launch.serial in wait.launches for wait in waits))
+        return bool(awaited) or not posted.call.is_transfer
+
     def queued_on_devices(self) -> Iterator[Posted]:
         """Yield the calls that have returned and not ended, so that the host may stick later where no hook sees it."""
         for posted in self.queued():
             call, launch = posted.call, posted.call.launch
             unfinished = launch and (launch.ended is False or (call.status == OPEN and call.op != "send"))
-            if launch and unfinished and (launch.is_needed or not call.is_transfer):
+            if launch and unfinished and self.is_needed(posted):
                 yield posted
         for posted in self.calls():  # those of a backend whose device cannot be asked
             call = posted.call

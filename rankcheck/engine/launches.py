@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from rankcheck.engine.calls import CallLog
 from rankcheck.engine.context import Context
-from rankcheck.engine.effects import AskDevice
+from rankcheck.engine.effects import AskDevice, LookAtHost
 from rankcheck.model import (
     COMPLETE,
     DEFAULT_STREAM,
@@ -21,13 +21,14 @@ from rankcheck.model import (
     LaunchRecord,
     Mark,
     Progress,
+    Standing,
     stable_hash,
 )
 
 _MAX_PENDING = 1024  # CUDA lets a host queue about this many kernels, so older launches have ended
 _QUIET_SECONDS = 0.4  # a host that still launches is not stuck, so until it stops the device is left alone
 _LATE_SECONDS = 0.1  # a shorter hold is within the watchdog's own tolerance
-_MAX_SHOWN = 4  # of each communicator's oldest launches: when nothing moves, only the front of a queue matters
+_MAX_SHOWN = 8  # of each communicator's oldest launches: when nothing moves, only the front of a queue matters
 
 
 class Launches:
@@ -43,6 +44,7 @@ class Launches:
         self._awaited: dict[int, dict[int, int]] = {}  # by stream and communicator: the last that it waits for
         self._asked_up_to = 0  # the newest launch that the device has been asked about
         self._is_asking = False
+        self._host_waits_for_all, self._looked_at = False, 0.0
 
     def begin(self, call: Call, communicator: Communicator, start: Mark, batch: Launch | None) -> Launch:
         """Note that the backend is about to get a call."""
@@ -100,6 +102,8 @@ class Launches:
             is_quiet = newest.serial > self._asked_up_to and self._context.now - newest.time > _QUIET_SECONDS
             if is_quiet or self.draining_thread:
                 self.refresh(lambda: None)
+            if self._context.now - max(newest.time, self._looked_at) > _QUIET_SECONDS:
+                self._look_at_host()
 
     def refresh(self, then: Callable[[], None]) -> None:
         """Have the device asked, if there is anything to ask about, and call `then`."""
@@ -129,8 +133,9 @@ class Launches:
             kinds = {(number, _is_unfinished(launch)), *(call.channel.id for call in launch.calls)}
             counts[number] += 1
             if counts[number] <= _MAX_SHOWN or not kinds <= seen or self._last[number] == launch.serial:
-                after = {stand_ins[serial] for serial in (launch.previous, *launch.after) if serial in stand_ins}
-                shown.append((launch, launch.record(sorted(after), launch.serial in needed)))
+                ahead = {serial for serial in (launch.previous, *launch.after) if serial in stand_ins}
+                after = {stand_ins[serial] for serial in ahead}
+                shown.append((launch, launch.record(sorted(after), launch.serial in needed, skips=after != ahead)))
                 seen |= kinds
                 stand_ins[launch.serial] = launch.serial
             else:
@@ -146,7 +151,17 @@ class Launches:
 
     def _matters(self, launch: Launch) -> bool:
         """A receive that nothing waits for may rightly stay posted."""
-        return launch.awaited or self._drains_all or not launch.calls[0].request.is_transfer
+        return launch.awaited or self._drains_all or self._host_waits_for_all or not launch.calls[0].request.is_transfer
+
+    def _look_at_host(self) -> None:
+        """A host that synchronizes with the whole device waits for launches that no stream does."""
+
+        def saw(standing: Standing) -> None:
+            self._host_waits_for_all = standing.whole_device
+
+        self._looked_at = self._context.now
+        if self._host_waits_for_all or not all(map(self._matters, self._pending.values())):
+            self._context.effects.append(LookAtHost(saw))
 
     def _note(self, launches: list[Launch], answers: list[Progress]) -> None:
         ended: set[int] = set()
@@ -163,4 +178,6 @@ class Launches:
 
 def _is_unfinished(launch: Launch) -> bool:
     """Where the device cannot tell, a call that has met no counterpart has hardly ended."""
-    return launch.progress.ended is False or any(c.status is OPEN and c.request.op != "send" for c in launch.calls)
+    reached, ended = launch.progress
+    will_tell = ended is None and reached and launch.joined  # once the stream comes to its wait for the launch
+    return ended is False or bool(will_tell) or any(c.status is OPEN and c.request.op != "send" for c in launch.calls)

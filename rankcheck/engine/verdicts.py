@@ -173,11 +173,12 @@ class Verdicts:
             self._deferred.popleft()()
 
     def _stop(self, call: Call, report: Report, verdict: Verdict) -> None:
+        if call.launch and call.status is AGREED and call.launch.progress.ended is None and call.launch.enqueued:
+            return  # it may well have ended, which gives no cause for an error. If it has not, it is still watched.
         call.stopped_by = report
         self._stopped_at = self._context.now
         self._collectives.close(call, STOP)
-        # What is left of a launch that may well have ended gives no cause for an error.
-        if not call.forwarded or (call.launch and call.status is AGREED and call.launch.progress.ended is None):
+        if not call.forwarded:
             return
         self.pending_error = report
         if verdict.recoverable:  # it was let go after the ranks were asked

@@ -72,7 +72,7 @@ class Launch:
             ended = joined[1].has_passed() or (False if is_waiting else None)
         return Progress(True, ended)
 
-    def record(self, after: Iterable[int] = (), is_needed: bool = False) -> LaunchRecord:
+    def record(self, after: Iterable[int] = (), is_needed: bool = False, skips: bool = False) -> LaunchRecord:
         communicator = self.communicator
         connecting = communicator.connects_lazily and not self.previous and not self.enqueued
         return LaunchRecord(
@@ -85,6 +85,7 @@ class Launch:
             connects=to_spans(communicator.members) if connecting else (),
             has_watchdog=communicator.has_watchdog and self.enqueued,
             is_late=self.is_late,
+            skips=skips,
         )
 
 
@@ -93,6 +94,7 @@ class Standing(NamedTuple):
 
     place: int  # changes when it moves
     waits_for_device: bool | None  # None if the instruction that it stands at does not show
+    whole_device: bool = False  # and not just for one stream
 
 
 def head_start(timeout: float) -> float:

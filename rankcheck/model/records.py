@@ -77,6 +77,7 @@ class LaunchRecord:
     connects: Spans = ()  # the members of the communicator, while the host waits for that to connect
     has_watchdog: bool = False  # the backend will end the process if it times out
     is_late: bool = False  # it was held, so that will come late
+    skips: bool = False  # a launch that the rank has left out is ahead of it too
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,8 @@ class CheckedGroup:
         launch = self._devices.end_batch()
         if launch is None:
             return end(), None
-        call = next((call for call in launch.calls if call.status is OPEN), launch.calls[0])
+        # The host blocks only for a connection, which the first call on a channel makes.
+        call = min(launch.calls, key=lambda call: (call.sequence > 1, call.status is not OPEN))
         try:
             handle = self._block(call, None, end, ())
         except BaseException:

@@ -11,6 +11,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from threading import get_ident
 from typing import Any
 
@@ -91,6 +92,8 @@ def _take_leave(session: Session, ending: Ending) -> None:
             lambda: engine.is_device_busy() and not (engine.off or engine.tally().has_broken_group),
             _LONGEST_DRAIN if destroys else _VERDICT_SECONDS,
         )
+        if engine.pending_error:  # it raises as it leaves, and its launches are given up
+            ending = replace(ending, ours=True)
     for observer in () if ending.exception else session.observers.all:
         observer.leaving()
     with session.locked():

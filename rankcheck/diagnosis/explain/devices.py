@@ -15,7 +15,7 @@ _Parts = dict[str, Any]
 
 
 def word_device_finding(evidence: Evidence, finding: Finding) -> _Parts:
-    return _deadlock(evidence, finding) if finding.kind is FaultKind.DEADLOCK else _slow(evidence, finding)
+    return _deadlock(evidence, finding) if finding.cycle else _slow(evidence, finding)
 
 
 def _deadlock(evidence: Evidence, finding: Finding) -> _Parts:
@@ -34,6 +34,10 @@ def _deadlock(evidence: Evidence, finding: Finding) -> _Parts:
         "headline": f"deadlock: {name_ranks(cycle)} {each_other} on the device",
         "activities": tuple(activities),
     }
+    if finding.kind is not FaultKind.DEADLOCK:
+        opening, seconds = "timeout" if finding.is_fault else "warning", max(call.age for _, call in finding.calls)
+        parts["headline"] = f"{opening}: possible {parts['headline']}, after {seconds:.0f} s"
+        parts["notes"] = ("This is not certain: a small send ends without its receive, and the devices cannot tell.",)
     return parts | ({"advice": (advice,)} if (advice := _advice(finding)) else {})
 
 
@@ -70,6 +74,6 @@ def _slow(evidence: Evidence, finding: Finding) -> _Parts:
         "activities": (late, *describe_latecomers(evidence, finding.suspects, "the host is here"), *activities),
         "notes": (
             "The hosts agree. Either that device has more to compute than the others, or it is slow or has stalled: "
-            "look at its clocks and errors.",
+            "look at its clocks and errors. Its stream may also be waiting for another, after a wait_stream().",
         ),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rankcheck.diagnosis.evidence import KILLED, VANISHED, Evidence
+from rankcheck.diagnosis.find.devices import stranded_calls
 from rankcheck.helper import MAX_DIRECT
 from rankcheck.model import (
     AGREED,
@@ -42,7 +43,8 @@ def find_departures(evidence: Evidence) -> Iterator[Finding]:
             yield from _never_came(evidence, key, needy, 0.0)
     for rank, wait, calls in evidence.waits:
         posted = Posted(rank, calls[0])
-        if posted.call.is_transfer and (not wait.brief or wait.failed):
+        may_be_buffered = may_return_early(posted.call) and not posted.call.forwarded  # once its hold has ended
+        if posted.call.is_transfer and not may_be_buffered and (not wait.brief or wait.failed):
             yield from _never_came(evidence, posted.turn, (posted,), _LAST_WORDS_PATIENCE)
     yield from _died_in_a_call(evidence)
     yield from _needed_by_a_device(evidence)
@@ -66,12 +68,7 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
         yield Finding(CommandKind.UNWRAP, call.group, needy)
         return
     failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
-    if (
-        not failed
-        and may_return_early(call)
-        and not _is_confirmed_running(call)
-        and all(ending is VANISHED for ending in endings.values())
-    ):
+    if not failed and may_return_early(call) and all(ending is VANISHED for ending in endings.values()):
         yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
         return
     if not failed and _may_have_been_made(evidence, needy):
@@ -186,33 +183,19 @@ def _died_in(evidence: Evidence, rank: int, call: CallRecord, failed: bool) -> b
 
 def _needed_by_a_device(evidence: Evidence) -> Iterator[Finding]:
     """Yield for launches that cannot end, though no host is seen to wait for them."""
-    stuck: dict[tuple[int, int], list[Posted]] = {}
     for posted in evidence.queued_on_devices():
-        launch = posted.call.launch
-        # A send may be buffered, and be unfinished only because of what is before it or beside it in its batch.
-        if launch and (
-            posted.call.op != "send" or (_is_confirmed_running(posted.call) and _is_last_hope(evidence, posted))
-        ):
-            stuck.setdefault(posted.turn, []).append(posted)
-    for key, needy in stuck.items():
-        first = needy[0]
-        if first.call.is_transfer and evidence.absent(first):
-            yield from _never_came(evidence, key, tuple(needy), _DEVICE_PATIENCE)
-        elif not evidence.absent(first) and all(_is_confirmed_running(p.call) for p in needy):
-            endings = {rank: evidence.ending(rank, first.call.group) for rank in evidence.other_side(first)}
-            if dead := tuple(rank for rank, end in endings.items() if end and (end.exception or end is KILLED)):
-                yield _blame(evidence, key, tuple(needy), dead, _DIED_ON_DEVICE_PATIENCE)
-
-
-def _is_last_hope(evidence: Evidence, posted: Posted) -> bool:
-    """Say whether all the calls of a batch that lack a counterpart lack it from a rank that has left."""
-    rank, call = posted
-    batch = (
-        Posted(rank, c)
-        for c in evidence.states[rank].queue
-        if c.launch and call.launch and c.launch.serial == call.launch.serial
-    )
-    return all(evidence.ending(peer, call.group) for each in batch for peer in evidence.absent(each))
+        if posted.call.launch and posted.call.op == "recv":
+            yield from _never_came(evidence, posted.turn, (posted,), _DEVICE_PATIENCE)
+    # A send may be buffered, and a rank may have done its part before it died, so here the devices must confirm it.
+    stuck: dict[tuple[int, int], tuple[dict[int, Posted], set[int], float]] = {}
+    for posted, rank, seconds in stranded_calls(evidence):
+        needy, left, _ = stuck.setdefault(posted.turn, ({}, set(), seconds))
+        needy[posted.rank] = posted
+        left.add(rank)
+    for key, (needy, left, seconds) in stuck.items():
+        calls = tuple(needy.values())
+        seconds += _DEVICE_PATIENCE if left <= set(evidence.absent(calls[0])) else _DIED_ON_DEVICE_PATIENCE
+        yield _blame(evidence, key, calls, tuple(left), seconds)
 
 
 def _is_confirmed_running(call: CallRecord) -> bool:

@@ -1,205 +1,209 @@
 """The wait-for graph of launches on devices, and of the hosts that wait for them or could make more.
 
-Each node is something that may yet happen, and lists what must happen first. Whatever is not known counts in the
-job's favour, so a node that can never happen is part of a deadlock, or behind one.
+Whatever is not known counts in the job's favour, so a node that can never happen is part of a deadlock, or behind one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from enum import Enum, auto
-from typing import NamedTuple, cast
+from collections.abc import Iterator
+from enum import IntEnum, auto
+from typing import cast
 
 from rankcheck.diagnosis.evidence import Evidence
-from rankcheck.model import BLOCKING, CallRecord, LaunchRecord, Posted, Wait, may_return_early
+from rankcheck.diagnosis.find.devicequeues import UNKNOWN, DeviceQueues, is_next_in_line, launch_of
+from rankcheck.diagnosis.find.needs import Needs, Node, Step
+from rankcheck.model import BLOCKING, Posted, Wait, may_return_early
 
 _LONGEST_DOUBT = 1.0  # a wait that takes longer to be believed is left to the hosts' own graph
 
 
-class Step(Enum):
-    """What a node stands for."""
+class Premise(IntEnum):
+    """What a graph takes to be true."""
 
-    HOST_ACTS = auto()  # some thread of the rank makes another call
-    THREAD_GOES_ON = auto()
-    STARTS = auto()  # a launch
-    ENDS = auto()
-    CALL_IS_MET = auto()  # every member's part of one collective has started
-    PEER_COMES = auto()  # one of the ranks that a send or a rooted call may be waiting for
-    PART_STARTS = auto()  # one rank's part of a call, which it has not made yet
-
-
-class Node(NamedTuple):
-    """A `number` tells apart the nodes of one kind and rank."""
-
-    step: Step
-    rank: int
-    number: Hashable = 0
-
-
-_Needs = list[Node]
+    DATA_IS_NEEDED = auto()  # a launch cannot end before the ranks that it receives from have started theirs
+    ALL_HAS_SETTLED = auto()  # also: one that has not ended by now lacks something, so a buffer has not been enough
+    NOBODY_COMES_BACK = auto()  # also: ranks that have left count as stuck
+    NOTHING_IS_BUFFERED = auto()  # instead of those two. It may be false, so a cycle is only a suspicion.
 
 
 class DeviceGraph:
     """`stuck` holds the nodes that can never happen."""
 
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Evidence, queues: DeviceQueues, premise: Premise) -> None:
         self._evidence = evidence
-        self._needs: dict[Node, _Needs] = {}
-        self._any_of: set[Node] = set()  # one of their needs is enough
-        self._batches: dict[tuple[int, int], list[CallRecord]] = {}
-        self._by_channel: dict[tuple[int, int], list[CallRecord]] = {}
-        self._last: dict[tuple[int, int], int] = {}  # by rank and communicator
-        self._lacking: dict[tuple[int, int], list[int]] = {}
+        self._queues = queues
+        self._premise = premise
+        self._needs = Needs()
         self._blocked_in: dict[Node, Posted] = {}
-        for rank, call in evidence.queued():
-            launch = _launch(call)
-            self._batches.setdefault((rank, launch.serial), []).append(call)
-            self._by_channel.setdefault((rank, call.channel), []).append(call)
-            self._last[rank, launch.communicator] = launch.serial
-        for rank, serial in self._batches:
-            self._add_launch(rank, serial)
+        self._confirmed: dict[tuple[int, int], bool] = {}
+        for (rank, serial), calls in queues.batches.items():
+            self._add_launch(rank, serial, calls)
         self._add_hosts()
-        self.stuck = self._never_happen()
+        self.stuck = self._needs.impossible()
 
-    def cycle(self) -> list[Node]:
-        """Return one cycle among the stuck nodes, or nothing if there is none."""
-        path: dict[Node, None] = {}
-        ends = (node for node in self._needs if node in self.stuck and node.step is Step.ENDS)
-        node = next(ends, None)
-        while node and node not in path:
-            path[node] = None
-            node = next(need for need in self._needs[node] if need in self.stuck)
-        return list(path)[list(path).index(node) :] if node else []
+    def cycles(self) -> Iterator[list[Node]]:
+        """Yield cycles among the stuck nodes, no two of which share a node."""
+        seen: set[Node] = set()
+        for node in (node for node in self._needs if node in self.stuck and node.step is Step.ENDS):
+            path = []
+            while node not in seen:
+                seen.add(node)
+                path.append(node)
+                node = next(need for need in self._needs[node] if need in self.stuck)
+            if node in path:
+                yield path[path.index(node) :]
 
     def call_of(self, node: Node, following: int) -> Posted | None:
-        """Return the call that a node is about. Of a batch, that is one whose peer is `following`, if any is."""
-        if node.step in (Step.STARTS, Step.ENDS):
-            calls = self._batches[node.rank, cast(int, node.number)]
-            return Posted(node.rank, min(calls, key=lambda call: (call.peer != following, call.op == "send")))
-        return self._blocked_in.get(node)
-
-    def counterpart(self, rank: int, call: CallRecord) -> CallRecord | None:
-        """Return a rank's unfinished part of a call, or else the last that it is known to be queued behind."""
-        earlier = (
-            own for own in reversed(self._by_channel.get((rank, call.channel), ())) if own.sequence <= call.sequence
+        """Return the call that a node is about. Of a batch, that is one that waits for `following`, if any does."""
+        if node.step not in (Step.CONNECTS, Step.STARTS, Step.ENDS, Step.MOVES):
+            return self._blocked_in.get(node)
+        calls = self._queues.batches[node.rank, cast(int, node.number)]
+        return max(
+            calls, key=lambda p: (p.call.peer == following, bool(self._queues.unstarted(p)), p.call.op != "send")
         )
-        return next(earlier, None)
 
-    def _add_launch(self, rank: int, serial: int) -> None:
-        calls = self._batches[rank, serial]
-        launch, first = _launch(calls[0]), Posted(rank, calls[0])
+    def stranded(self) -> Iterator[tuple[Posted, int]]:
+        """Yield the calls that may not have needed a rank that has left, but turn out to, and that rank."""
+        nodes = []
+        for (rank, serial), calls in self._queues.batches.items():
+            starts, ends = Node(Step.STARTS, rank, serial), Node(Step.ENDS, rank, serial)
+            causes = [need for need in self._needs[starts] + self._needs[ends] if need in self.stuck and need != starts]
+            if [cause.step for cause in causes] == [Step.MOVES] and self._evidence.is_needed(calls[0]):
+                nodes += causes
+            if Node(Step.CONNECTS, rank, serial) in self.stuck:
+                for posted in _first_calls(calls):
+                    yield from (
+                        (posted, peer) for peer in self._evidence.absent(posted) if self._has_left(peer, posted)
+                    )
+        for node in nodes:
+            nodes += [need for need in self._needs[node] if need.step is Step.MOVES and need not in nodes]
+            for posted in sorted(self._queues.batches[node.rank, cast(int, node.number)], key=self._largest_first):
+                parts = self._queues.unstarted(posted)
+                yield from ((posted, rank) for rank, part in parts.items() if part.step is Step.COMES_BACK)
+
+    def _add_launch(self, rank: int, serial: int, calls: list[Posted]) -> None:
+        needs, launch = self._needs, launch_of(calls[0].call)
         starts, ends = Node(Step.STARTS, rank, serial), Node(Step.ENDS, rank, serial)
-        self._needs[starts] = [Node(Step.ENDS, rank, ahead) for ahead in launch.after]
-        self._needs[starts] += [Node(Step.HOST_ACTS, peer) for peer in self._evidence.unconnected(first)]
-        self._needs[ends] = [starts]
-        certain = [Posted(rank, call) for call in calls if not may_return_early(call)]
-        for posted in certain:
-            # The order of launches is our own reasoning, so it counts only where a device or a count confirms it.
-            if launch.ended is False or self._evidence.absent(posted) or self._is_unreached_somewhere(posted):
-                self._needs[ends].append(self._all_parts(posted))
-        if launch.ended is False and launch.enqueued and _is_running(launch) and all(map(self._is_met, certain)):
-            # It has all that it is sure to need, and has not ended, so a buffer has not been enough.
-            optional = (Posted(rank, call) for call in calls if may_return_early(call))
-            lacking = [self._part(peer, posted.call) for posted in optional for peer in self._not_running(posted)]
-            if lacking:
-                self._needs[ends].append(comes := Node(Step.PEER_COMES, rank, serial))
-                self._needs[comes] = lacking
-                self._any_of.add(comes)
+        needs[starts] = [Node(Step.ENDS, rank, ahead) for ahead in launch.after]
+        needs[starts] += [Node(Step.HOST_ACTS, peer) for peer in self._evidence.unconnected(calls[0])]
+        needs[starts].append(Node(Step.CONNECTS, rank, serial))
+        needs[ends] = [starts]
+        for posted in calls:
+            if self._premise is Premise.NOTHING_IS_BUFFERED or self._is_confirmed(posted):
+                needs[ends] += self._sources(posted)
+        if self._premise in (Premise.ALL_HAS_SETTLED, Premise.NOBODY_COMES_BACK) and is_next_in_line(calls[0].call):
+            moves = Node(Step.MOVES, rank, serial)
+            ahead = (
+                earlier for earlier in launch.after if not self._queues.has_happened(Node(Step.ENDS, rank, earlier))
+            )
+            parts = [part for posted in sorted(calls, key=self._largest_first) for part in self._any_part(posted)]
+            needs.any_of(moves, [*parts, *(Node(Step.MOVES, rank, earlier) for earlier in ahead)])
+            if launch.ended is False:  # if it lacks no part itself, it would have ended had it started
+                needs[ends if parts else starts].append(moves)
 
-    def _all_parts(self, posted: Posted) -> Node:
-        call = posted.call
+    def _largest_first(self, posted: Posted) -> int:
+        """Of the sends that may hold up a batch, the largest is the likeliest."""
+        return -self._queues.elements(posted)
+
+    def _sources(self, posted: Posted) -> list[Node]:
+        """Return the parts that a call cannot end without."""
+        call, members = posted.call, self._evidence.members(posted)
+        root, splits = call.fingerprint.root, call.fingerprint.splits
+        if call.fingerprint.shapes and not self._queues.elements(posted):
+            return []  # the backend drops it
+        if may_return_early(call) and self._premise is not Premise.NOTHING_IS_BUFFERED:
+            if splits and not all(splits.expects):
+                return [self._part(rank, posted) for rank, count in zip(members, splits.expects) if count]
+            if call.op in ("broadcast", "scatter") and root is not None:
+                return [self._part(members[root], posted)]
+            if not splits and (root is None or members[root] != posted.rank):
+                return []
         if call.peer is not None:
-            return self._part(call.peer, call)
+            return [self._part(call.peer, posted)]
         node = Node(Step.CALL_IS_MET, -1, posted.turn)
         if node not in self._needs:
-            self._needs[node] = [self._part(rank, call) for rank in self._evidence.members(posted)]
-        return node
+            self._needs[node] = [self._part(rank, posted) for rank in members]
+        return [node]
 
-    def _part(self, rank: int, call: CallRecord) -> Node:
+    def _part(self, rank: int, posted: Posted) -> Node:
         """Return the node that must happen for a rank's part of a call to start."""
-        if self._evidence.has_made(rank, call.channel, call.sequence):
-            own = self.counterpart(rank, call)
-            if own is None:
-                return Node(Step.STARTS, rank, None)  # it has ended, or the host is about to launch it
-            return Node(Step.STARTS if own.sequence == call.sequence else Step.ENDS, rank, _launch(own).serial)
-        communicator = _launch(call).communicator
-        node = Node(Step.PART_STARTS, rank, communicator)
-        # Whichever stream the host chose, the call would be queued behind the communicator's last launch.
-        self._needs[node] = [Node(Step.ENDS, rank, self._last.get((rank, communicator))), Node(Step.HOST_ACTS, rank)]
+        call = posted.call
+        if not self._evidence.has_made(rank, call.channel, call.sequence):
+            return self._listed(Node(Step.PART_STARTS, rank, launch_of(call).communicator))
+        if (own := self._queues.counterpart(rank, call)) is None:
+            return UNKNOWN  # it has ended, or the host is about to launch it
+        return Node(Step.STARTS if own.sequence == call.sequence else Step.ENDS, rank, launch_of(own).serial)
+
+    def _any_part(self, posted: Posted) -> list[Node]:
+        """Return what a call may still be waiting for. In a ring that can be any member, whatever the op."""
+        parts, node = self._queues.unstarted(posted), Node(Step.PEER_COMES, -1, posted.turn)
+        is_shared = parts and posted.rank not in parts
+        if is_shared and node in self._needs:
+            return [node]
+        root = posted.call.fingerprint.root
+        first = None if root is None else self._evidence.members(posted)[root]
+        others = [self._listed(parts[rank]) for rank in sorted(parts, key=lambda r: r != first) if rank != posted.rank]
+        return [self._needs.any_of(node, others)] if is_shared else others
+
+    def _listed(self, node: Node) -> Node:
+        if node.step is Step.PART_STARTS:
+            # Whichever stream the host chose, the call would be queued behind the communicator's last launch.
+            last = self._queues.last(node.rank, cast(int, node.number))
+            self._needs[node] = [Node(Step.ENDS, node.rank, last), Node(Step.HOST_ACTS, node.rank)]
+        elif node.step is Step.COMES_BACK and self._premise is Premise.NOBODY_COMES_BACK:
+            self._needs.never(node)
         return node
 
-    def _not_running(self, posted: Posted) -> list[int]:
-        """Return the other side's ranks whose part of a call has neither begun nor ended."""
+    def _has_left(self, rank: int, posted: Posted) -> bool:
+        ending = self._evidence.ending(rank, posted.call.group)
+        return ending is not None and ending.how != "unwrapped"
 
-        def is_running(rank: int) -> bool:
-            if not self._evidence.has_made(rank, posted.call.channel, posted.call.sequence):
-                return False
-            own = self.counterpart(rank, posted.call)
-            return own is None or (own.sequence == posted.call.sequence and _is_running(_launch(own)))
-
-        if posted.turn not in self._lacking:
-            self._lacking[posted.turn] = [rank for rank in self._evidence.other_side(posted) if not is_running(rank)]
-        return self._lacking[posted.turn]
-
-    def _is_met(self, posted: Posted) -> bool:
-        return not self._not_running(posted)
-
-    def _is_unreached_somewhere(self, posted: Posted) -> bool:
-        parts = (self.counterpart(rank, posted.call) for rank in self._not_running(posted))
-        return any(part and _launch(part).reached is False for part in parts)
+    def _is_confirmed(self, posted: Posted) -> bool:
+        """The order of launches is our own reasoning, so a call counts only if a device or a count shows it open."""
+        if posted.turn not in self._confirmed:
+            parts = (self._queues.counterpart(rank, posted.call) for rank in self._evidence.other_side(posted))
+            self._confirmed[posted.turn] = any(part and launch_of(part).ended is False for part in parts)
+        return (
+            launch_of(posted.call).ended is False or self._confirmed[posted.turn] or bool(self._evidence.absent(posted))
+        )
 
     def _add_hosts(self) -> None:
-        threads: dict[int, list[_Needs | None]] = {}
+        threads: dict[int, list[list[Node]]] = {}
         for rank, wait, calls in self._evidence.waits:
             for call in calls:
-                self._blocked_in[Node(Step.THREAD_GOES_ON, rank, len(threads.setdefault(rank, [])))] = Posted(
-                    rank, call
-                )
-                threads[rank].append(self._needs_of_wait(Posted(rank, call), wait))
+                own = threads.setdefault(rank, [])
+                self._blocked_in[Node(Step.THREAD_GOES_ON, rank, len(own))] = Posted(rank, call)
+                own.append(self._needs_of_wait(Posted(rank, call), wait))
         for rank, state in self._evidence.states.items():
-            own = threads.get(rank, []) + [
-                [Node(Step.ENDS, rank, s) for s in wait.launches] for wait in state.device_waits
-            ]
+            on_device = [[Node(Step.ENDS, rank, serial) for serial in wait.launches] for wait in state.device_waits]
+            own = threads.get(rank, []) + on_device
             has_callback = any(call.has_future and not call.on_device for call in state.calls)
-            if own and all(own) and not (state.ending or state.free_threads or has_callback):
-                host = Node(Step.HOST_ACTS, rank)
-                self._needs[host] = [Node(Step.THREAD_GOES_ON, rank, number) for number in range(len(own))]
-                self._needs.update((node, needs or []) for node, needs in zip(self._needs[host], own))
-                self._any_of.add(host)
+            if all(own) and not (state.ending or state.free_threads or has_callback):
+                nodes = [Node(Step.THREAD_GOES_ON, rank, number) for number in range(len(own))]
+                self._needs.update(zip(nodes, own))
+                self._needs.any_of(Node(Step.HOST_ACTS, rank), nodes)
 
-    def _needs_of_wait(self, posted: Posted, wait: Wait) -> _Needs | None:
-        """Return what a thread that is inside a call needs, or None if it may come out by itself."""
+    def _needs_of_wait(self, posted: Posted, wait: Wait) -> list[Node]:
+        """Return what a thread that is inside a call needs: nothing, if it may come out by itself."""
         rank, call = posted
         if wait.brief or wait.failed or (not call.forwarded and call.manner != BLOCKING):
-            return None
+            return []
         if call.launch and (call.launch.enqueued or call.manner == BLOCKING):  # a barrier, or a blocking wait()
             return [Node(Step.ENDS, rank, call.launch.serial)]
         if wait.doubt > _LONGEST_DOUBT or (call.peer is None and call.is_transfer):
-            return None
+            return []
+        if call.launch and (call.is_transfer or may_return_early(call)) and not self._evidence.unconnected(posted):
+            # It is inside the backend, so it lacks a connection. Earlier calls may have made any but one of these.
+            firsts = _first_calls(self._queues.batches.get((rank, call.launch.serial), []))
+            peers = [self._acts(peer, each) for each in firsts for peer in self._evidence.absent(each)]
+            return [self._needs.any_of(Node(Step.CONNECTS, rank, call.launch.serial), peers)]
         if may_return_early(call) and not call.launch:
-            return None
+            return []
         return [Node(Step.HOST_ACTS, peer) for peer in self._evidence.absent(posted)]
 
-    def _never_happen(self) -> set[Node]:
-        lacking: dict[Node, int] = {}
-        needed_by: dict[Node, list[Node]] = {}
-        for node, needs in self._needs.items():
-            known = [need for need in needs if need in self._needs]  # any other has happened, or is free to
-            lacking[node] = int(len(known) == len(needs)) if node in self._any_of else len(known)
-            for need in known:
-                needed_by.setdefault(need, []).append(node)
-        possible = [node for node, count in lacking.items() if not count]
-        for node in possible:
-            for waiter in needed_by.get(node, ()):
-                lacking[waiter] -= 1
-                if not lacking[waiter]:
-                    possible.append(waiter)
-        return self._needs.keys() - set(possible)
+    def _acts(self, rank: int, posted: Posted) -> Node:
+        return self._listed(Node(Step.COMES_BACK if self._has_left(rank, posted) else Step.HOST_ACTS, rank))
 
 
-def _launch(call: CallRecord) -> LaunchRecord:
-    return call.launch or LaunchRecord(0, 0)
-
-
-def _is_running(launch: LaunchRecord) -> bool:
-    return bool(launch.reached) and not launch.after
+def _first_calls(calls: list[Posted]) -> list[Posted]:
+    return [posted for posted in calls if posted.call.sequence == 1]

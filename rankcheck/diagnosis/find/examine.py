@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.find.departures import find_departures
-from rankcheck.diagnosis.find.devices import find_device_deadlock
+from rankcheck.diagnosis.find.devices import find_device_deadlock, find_possible_device_deadlock
 from rankcheck.diagnosis.find.hangs import find_deadlock, find_long_waits, find_needless_holds, find_opposite_orders
 from rankcheck.diagnosis.find.mismatches import find_mismatches, find_uneven_refusals, find_unexplained_disputes
 from rankcheck.model import CommandKind, Finding
@@ -24,4 +24,5 @@ def examine(evidence: Evidence) -> list[Finding]:
     if any(finding.is_fault and finding.patience <= _SOON for finding in deadlocks):
         return departures + deadlocks
     finders = (find_unexplained_disputes, find_long_waits, find_needless_holds, find_opposite_orders)
-    return departures + deadlocks + [finding for find in finders for finding in find(evidence)]
+    findings = departures + deadlocks + [finding for find in finders for finding in find(evidence)]
+    return [*findings, *find_possible_device_deadlock(evidence)]

@@ -1,0 +1,65 @@
+"""A graph of things that may yet happen on devices and hosts, each with what must happen first."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Step(Enum):
+    """What a node stands for."""
+
+    HOST_ACTS = auto()  # some thread of the rank makes another call
+    THREAD_GOES_ON = auto()
+    CONNECTS = auto()  # a launch that the host is still handing over
+    STARTS = auto()
+    ENDS = auto()
+    MOVES = auto()  # something comes that a launch may be waiting for, or that one ahead of it may be
+    CALL_IS_MET = auto()  # every member's part of one collective has started
+    PEER_COMES = auto()  # one more member's part has
+    PART_STARTS = auto()  # one rank's part of a call, which it has not made yet
+    COMES_BACK = auto()  # a rank that has left
+    UNKNOWN = auto()
+
+
+class Node(NamedTuple):
+    """A `number` tells apart the nodes of one kind and rank."""
+
+    step: Step
+    rank: int = -1
+    number: Hashable = 0
+
+
+class Needs(dict[Node, list[Node]]):
+    """A node that is not listed has happened, or is free to."""
+
+    def __init__(self) -> None:
+        self._any_of: set[Node] = set()
+
+    def any_of(self, node: Node, needs: Iterable[Node]) -> Node:
+        """List a node for which one of its needs is enough. With none, nothing holds it back."""
+        if needs := list(needs):
+            self[node] = needs
+            self._any_of.add(node)
+        return node
+
+    def never(self, node: Node) -> Node:
+        self[node] = [node]
+        return node
+
+    def impossible(self) -> set[Node]:
+        lacking: dict[Node, int] = {}
+        needed_by: dict[Node, list[Node]] = {}
+        for node, needs in self.items():
+            known = [need for need in needs if need in self]
+            lacking[node] = int(len(known) == len(needs)) if node in self._any_of else len(known)
+            for need in known:
+                needed_by.setdefault(need, []).append(node)
+        possible = [node for node, count in lacking.items() if not count]
+        for node in possible:
+            for waiter in needed_by.get(node, ()):
+                lacking[waiter] -= 1
+                if not lacking[waiter]:
+                    possible.append(waiter)
+        return self.keys() - set(possible)
