@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -45,6 +46,16 @@ def stretch_of(sheets):
 def test_names_the_rank_the_line_and_the_cost(work, steps):
     found = stretch_of(lockstep(lambda rank, step: 0.3 * work * (rank == 2), steps, work=work)).straggler
     assert (found.ranks, found.place) == ((2,), DECODE) and found.cost == pytest.approx(0.23, abs=0.03)
+
+
+@pytest.mark.parametrize(("work", "steps"), [(0.45, 14), (6.0, 12)])
+def test_long_steps_whose_waits_are_booked_a_slice_late(work, steps):
+    sheets = lockstep(lambda rank, step: 0.5 * work * (rank == 1), steps, 2, work)
+    waited = list(sheets[0][0].waited)
+    for index in [index for index, seconds in enumerate(waited[:-1]) if seconds][::3]:
+        waited[index : index + 2] = 0.0, waited[index] + waited[index + 1]
+    sheets[0] = [replace(sheets[0][0], waited=tuple(waited))]
+    assert stretch_of(sheets).straggler.ranks == (1,)
 
 
 def test_names_ranks_that_are_slow_together_despite_another_s_checkpoint():

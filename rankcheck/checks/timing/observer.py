@@ -25,7 +25,7 @@ _LONGEST_REST = 15.0
 _SHEET_SECONDS = 5.0
 _SHORTEST_JOB = 2.0  # seconds; a shorter one shows no pattern
 _LONGEST_SUSTAINED = 60.0
-_PARTING_SECONDS = 0.3  # for the last timesheets of a short job; then rank 0 uses what it has
+_PARTING_SECONDS = 0.5  # for its children's last timesheets in a short job; then a rank makes do without
 _METRICS_SECONDS = 5.0
 
 
@@ -44,13 +44,14 @@ class Timing(Observer):
         self._slice = min(_SLICE_SECONDS * max(1.0, session.world_size / _RANKS_PER_SLICE), _LONGEST_SLICE)
         self._sustained = min(max(session.settings.warn_after / 2, _SHORTEST_JOB), _LONGEST_SUSTAINED)
         self._slices_per_sheet = max(2, round(min(_SHEET_SECONDS, self._sustained / 2) / self._slice))
-        self._parent = family(session.rank, range(session.world_size)).ancestors[:1]
+        ancestors, children = family(session.rank, range(session.world_size))
+        self._parent = ancestors[:1]
         self._comparison = Comparison(self._slice, self._sustained, self._slices_per_sheet)
         self._lock = threading.RLock()  # a leaving rank does the background thread's work itself
         self._due = self._slices_per_sheet
         self._compare_at, self._rest_until = math.inf, 0.0
         self._to_pass_on: list[bytes] = []
-        self._finished: set[int] = set()
+        self._unfinished = set(children)  # those that have yet to send their last timesheets
         self._is_leaving = False
         self._metrics_at = 0.0 if session.settings.metrics else math.inf
         self._faults: set[str] = set()
@@ -68,7 +69,7 @@ class Timing(Observer):
             if number >= self._due:
                 stopwatch.book(number - 1, last)
                 self._due = (number // self._slices_per_sheet + 1) * self._slices_per_sheet
-                self._take([pack(stopwatch.hand_in())], False)
+                self._take([pack(stopwatch.hand_in())])
                 if not self._parent and now >= self._rest_until:
                     self._compare_at = min(self._compare_at, now + 2 * self._slice)  # for the others' sheets to come
             stopwatch.book(number, last)
@@ -82,7 +83,10 @@ class Timing(Observer):
 
     def on_message(self, peer: int, payload: Any) -> None:
         with self._lock:
-            self._take(*payload)
+            sheets, last = payload
+            self._take(sheets)
+            if last:
+                self._unfinished.discard(peer)
 
     def describe(self, state: RankState) -> None:
         if stretch := self._comparison.latest:
@@ -96,10 +100,13 @@ class Timing(Observer):
         with self._lock:
             self._is_leaving = True
             self._stopwatch.book(int(age / self._slice), session.engine.last_call())
-            self._take([pack(self._stopwatch.hand_in())], True)
-        if not self._parent:
-            session.wait_while(lambda: len(self._finished) < session.world_size, _PARTING_SECONDS)
-            with self._lock:
+            self._take([pack(self._stopwatch.hand_in())])
+        session.wait_while(lambda: self._unfinished - session.engine.departed(), _PARTING_SECONDS)
+        session.carry_out()  # a child's last message may have come together with its farewell
+        with self._lock:
+            if self._parent:
+                self._pass_on(last=True)
+            else:
                 self._compare(at_the_end=True)
 
     def left(self) -> None:
@@ -109,19 +116,16 @@ class Timing(Observer):
             if self._metrics_at < math.inf:
                 self._write_metrics(running=False)
 
-    def _take(self, sheets: list[bytes], are_last: bool) -> None:
-        if not self._parent:
-            for sheet in (unpack(Timesheet, packed) for packed in sheets):
-                self._comparison.add(sheet)
-                self._finished.update([sheet.rank] * are_last)
-        elif are_last:
-            self._session.send(self.topic, self._parent, (sheets, True))
-        else:
+    def _take(self, sheets: list[bytes]) -> None:
+        if self._parent:
             self._to_pass_on += sheets
+        else:
+            for packed in sheets:
+                self._comparison.add(unpack(Timesheet, packed))
 
-    def _pass_on(self) -> None:
+    def _pass_on(self, last: bool = False) -> None:
         if self._to_pass_on:
-            self._session.send(self.topic, self._parent, (self._to_pass_on, False))
+            self._session.send(self.topic, self._parent, (self._to_pass_on, last))
             self._to_pass_on = []
 
     def _compare(self, at_the_end: bool = False) -> None:

@@ -131,14 +131,19 @@ def _find_odd_host(accounts: Mapping[int, _Account], seconds: float) -> Straggle
 def _is_steady(slow: _Account, other: _Account, slice_seconds: float) -> bool:
     """Say whether the margin is there all along. The parts hold equally many calls, so a checkpoint fills only one."""
     made = list(itertools.accumulate(slow.calls))
-    marks = (made[-1] * part / _MAX_PARTS for part in range(1, _MAX_PARTS + 1))
-    edges = sorted({0, *(bisect.bisect_left(made, mark) + 1 for mark in marks)})
+    # A step's wait may be booked a slice away from its call. So with long steps, parts end between two steps, and are
+    # few enough to hold several.
+    parts = _MAX_PARTS if made[-1] >= len(made) else _MIN_PARTS
+    lasts = (bisect.bisect_left(made, made[-1] * part / parts) for part in range(1, parts + 1))
+    edges = sorted({0, *((last + bisect.bisect_right(made, made[last])) // 2 + 1 for last in lasts)})
     margins = sorted(
         (sum(other.waited[low:high]) - sum(slow.waited[low:high])) / ((high - low) * slice_seconds)
         for low, high in itertools.pairwise(edges)
     )
     if len(margins) < _MIN_PARTS:
         return False
+    if margins[0] >= LEAST_COST:
+        return True
     if len(margins) >= _MIN_PARTS + 2:
         margins = margins[1:-1]  # another rank's checkpoint must not hide it
     mean, error = statistics.fmean(margins), statistics.stdev(margins) / math.sqrt(len(margins))
