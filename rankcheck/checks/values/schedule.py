@@ -7,7 +7,7 @@ from collections import deque
 
 from rankcheck.checks.values.snapshots import Moment
 
-SHARE = 0.004  # of the running time. With the search for NaNs and the hooks, the whole stays under 1%.
+SHARE = 0.0025  # of the running time. The search for NaNs and the hooks need the rest of 1%.
 FIRST_STEPS = 12  # are checked at any cost, since most drift begins at once
 _FIRST_SECONDS = 0.03  # and so are further steps until this is spent: a small test is checked at every step
 _OVERDUE_SECONDS = 10.0  # strides that were chosen when steps were quicker are given up after this long

@@ -115,26 +115,22 @@ class Reading:
         self._copies: list[tuple[list[int], Any, Any]] = []
         by_device: dict[Any, list[int]] = {}
         for position, scalar in enumerate(scalars):
-            if scalar is not None:
+            if scalar is not None and scalar.is_cpu:
+                self._numbers[position] = scalar.item()
+            elif scalar is not None:
                 by_device.setdefault(scalar.device, []).append(position)
         for device, positions in by_device.items():
-            stacked = torch.stack([scalars[position] for position in positions])
-            if device.type == "cpu":
-                self._fill(positions, stacked)
-            else:
-                copy = stacked.to("cpu", non_blocking=True)  # into pinned memory
-                self._copies.append((positions, copy, torch.cuda.current_stream(device).record_event()))
+            copy = torch.stack([scalars[position] for position in positions]).to("cpu", non_blocking=True)  # pinned
+            self._copies.append((positions, copy, torch.cuda.current_stream(device).record_event()))
 
     def poll(self) -> None:
         """Take what has arrived. Asking a device would spoil a graph capture, so only the training thread does."""
         while self._copies and self._copies[-1][2].query():
-            self._fill(*self._copies[-1][:2])
+            positions, copy, _ = self._copies[-1]
+            for position, number in zip(positions, copy.tolist()):
+                self._numbers[position] = number
             self._copies.pop()
 
     @property
     def numbers(self) -> list[Any] | None:
         return None if self._copies else self._numbers
-
-    def _fill(self, positions: list[int], tensor: Any) -> None:
-        for position, number in zip(positions, tensor.tolist()):
-            self._numbers[position] = number

@@ -166,6 +166,8 @@ class Monitor(ValueChecks):
         self._readings.append((reading, then))
 
     def collect(self, ask_device: bool = True) -> None:
+        if not self._readings:
+            return
         with self.lock:
             while self._readings:
                 reading, then = self._readings[0]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _MAX_REPLANS = 128  # an optimizer whose parameters keep changing is given up
 _SECONDS_PER_MESSAGE = 2e-4  # to send a snapshot to a peer, and to compare the peer's
-_SEALED_PER_SECOND = 40  # parameters that are sampled after a step, for each second that it took: 0.05% of that
+_SEALED_PER_SECOND = 20  # parameters sampled after a step, for each second that it took: about 0.1% of that
 _MIN_SEALED = 2
 
 

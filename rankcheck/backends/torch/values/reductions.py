@@ -18,8 +18,8 @@ from rankcheck.model import Call
 _INPUT = {"all_reduce": 1, "all_reduce_coalesced": 1, "reduce": 1, "reduce_scatter": 2, "reduce_scatter_tensor": 2}
 _SUMS = ("sum", "avg", "premul_sum")  # an infinity is the usual way to abstain from a min or a max
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_SHARE, _FIRST_SECONDS = 0.001, 0.02  # of the running time, and before that counts
-_SAMPLE = 1 << 15  # elements. A NaN from a batch fills most of a gradient, so a sample finds it.
+_SHARE, _FIRST_SECONDS = 0.0005, 0.01  # of the running time, and before that counts
+_SAMPLE = 1 << 14  # elements. A NaN from a batch fills most of a gradient, so a sample finds it.
 _HOST_BYTES_PER_SECOND = 1e10
 _MAX_TENSORS = 4  # of one call
 _MAX_KEPT = 1024  # a program may stop taking steps, and go on reducing
