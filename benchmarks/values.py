@@ -79,13 +79,17 @@ def rank_main(name: str) -> None:
 
 
 def seconds_to_find_drift(ranks: Any) -> float:
+    def found() -> bool:  # other checks save warnings too
+        saved = Path(ranks.folder).glob("warning-*.json")
+        return any(json.loads(path.read_text())["fields"] == ["parameter"] for path in saved)
+
+    assert not found()
     began = time.monotonic()
     for process in ranks.processes:
         print("drift", file=process.stdin, flush=True)
     ranks.read()
-    while not (saved := list(Path(ranks.folder).glob("warning-*.json"))) and time.monotonic() - began < 180:
+    while not found() and time.monotonic() - began < 180:
         ranks.take_turn()
-    assert not saved or json.loads(saved[0].read_text())["fields"] == ["parameter"]
     return time.monotonic() - began
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from rankcheck.model import Call
 _INPUT = {"all_reduce": 1, "all_reduce_coalesced": 1, "reduce": 1, "reduce_scatter": 2, "reduce_scatter_tensor": 2}
 _SUMS = ("sum", "avg", "premul_sum")  # an infinity is the usual way to abstain from a min or a max
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_SHARE, _FIRST_SECONDS = 0.0005, 0.01  # of the running time, and before that counts
+_SHARE, _FIRST_SECONDS = 0.0005, 0.02  # of the running time, and before that counts
 _SAMPLE = 1 << 14  # elements. A NaN from a batch fills most of a gradient, so a sample finds it.
 _HOST_BYTES_PER_SECOND = 1e10
 _MAX_TENSORS = 4  # of one call
@@ -50,7 +50,7 @@ class Screen:
         if len(self._sums) >= _MAX_KEPT or not (is_first or self._allowance.seconds > 0):
             self._complete = False
             return
-        began = perf_counter()
+        began = thread_time()  # not the clock's: on a busy host, one lost time slice would use up the allowance
         tensors = flat(arguments[self._inputs.get(body, 1)])
         self._complete &= len(tensors) <= _MAX_TENSORS
         with internals.Unobserved():
@@ -59,7 +59,7 @@ class Screen:
                 if tensor is not None and tensor.dtype in _FLOATS and (backward is not None or tensor.numel() > 1):
                     self._sums.append((Reduction(call, self._position, backward), self._sum(tensor)))
                     self._backward = backward if is_first else self._backward
-        self._allowance.seconds -= perf_counter() - began
+        self._allowance.seconds -= thread_time() - began
 
     def take(self) -> tuple[list[tuple[Reduction, Any]], bool]:
         """Return the sums, and whether they cover everything, and begin the next step."""
