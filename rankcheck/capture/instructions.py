@@ -42,6 +42,7 @@ class Synchronizing(NamedTuple):
 
 
 def synchronizing_threads(threads: Iterable[int]) -> list[Synchronizing]:
+    """Return the threads that wait for the whole device or for its default stream."""
     return _synchronizing_threads(sys._current_frames(), threads)
 
 
@@ -51,7 +52,11 @@ def standing_of(thread: int) -> Standing:
 
 def _synchronizing_threads(tops: dict[int, FrameType], threads: Iterable[int]) -> list[Synchronizing]:
     found = ((thread, _synchronizing_frame(tops.get(thread))) for thread in threads)
-    return [Synchronizing(thread, _place(frame), module_of(frame) in _WHOLE_DEVICE) for thread, frame in found if frame]
+    return [
+        Synchronizing(thread, _place(frame), module_of(frame) in _WHOLE_DEVICE)
+        for thread, frame in found
+        if frame and (module_of(frame) in _WHOLE_DEVICE or not any(map(_has_entered_a_stream, walk(frame))))
+    ]
 
 
 def _standing(top: FrameType | None) -> Standing:
@@ -79,6 +84,16 @@ def _synchronizing_frame(top: FrameType | None) -> FrameType | None:
     return None
 
 
+def _has_entered_a_stream(frame: FrameType) -> bool:
+    """Say whether a frame stands in `with torch.cuda.stream(...)` or `with a_stream`. Its current stream is private."""
+    for first, last, name in _with_blocks_in(frame.f_code.co_filename):
+        if frame.f_code.co_firstlineno <= first <= frame.f_lineno <= last:
+            entered = frame.f_locals.get(name, frame.f_globals.get(name))
+            if name.lower().endswith("stream") or "Stream" in type(entered).__name__:
+                return True
+    return False
+
+
 def _callees(frame: FrameType) -> frozenset[str]:
     return _names_called(frame.f_code, frame.f_lasti, frame.f_lineno)
 
@@ -100,17 +115,31 @@ def _names_called(code: CodeType, offset: int, line: int) -> frozenset[str]:
 @lru_cache(maxsize=32)
 def _calls_in(file: str) -> list[tuple[str, int, int, int | None]]:
     """Return each call in a source file: what it calls, its first and last line, and the column at which it ends."""
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
     return [
-        (
-            getattr(node.func, "attr", getattr(node.func, "id", "?")),
-            node.lineno,
-            node.end_lineno or 0,
-            node.end_col_offset,
-        )
-        for node in nodes
+        (_name_of(node), node.lineno, node.end_lineno or 0, node.end_col_offset)
+        for node in _nodes_in(file)
         if isinstance(node, ast.Call)
     ]
+
+
+@lru_cache(maxsize=32)
+def _with_blocks_in(file: str) -> list[tuple[int, int, str]]:
+    """Return the first and last line of each `with` block in a source file, and the name of what it enters."""
+    return [
+        (node.lineno, node.end_lineno or 0, _name_of(item.context_expr))
+        for node in _nodes_in(file)
+        if isinstance(node, ast.With)
+        for item in node.items
+    ]
+
+
+def _name_of(node: ast.expr) -> str:
+    named = node.func if isinstance(node, ast.Call) else node
+    return str(getattr(named, "attr", getattr(named, "id", "?")))
+
+
+def _nodes_in(file: str) -> Iterable[ast.AST]:
+    try:
+        return ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return ()

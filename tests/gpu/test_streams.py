@@ -128,6 +128,22 @@ def test_a_thread_makes_the_missing_call_on_another_stream(on_devices):
     assert job.codes == [0, 0] and job.report is None, job.output
 
 
+def test_a_host_waits_for_another_stream_before_it_makes_the_missing_call(on_devices):
+    def program(rank, device):
+        groups, first, second, side = [dist.new_group(), dist.new_group()], small(), small(), torch.Stream(device)
+        for group in groups:
+            dist.barrier(group)
+        dist.all_reduce(first, group=groups[rank])
+        with side:
+            compute(4)
+            second[0].item()
+            dist.all_reduce(second, group=groups[1 - rank])
+        assert first[0].item() == 2
+
+    job = on_devices(program, on_gloo=False)
+    assert job.codes == [0, 0] and job.report is None, job.output
+
+
 def test_a_slow_device_is_named_and_the_job_goes_on(on_devices):
     def program(rank, device):
         loss = small(1)
