@@ -188,7 +188,7 @@ def test_a_call_close_to_the_recursion_limit(run):
             return descend(frames - 1) if frames else [dist.all_reduce(torch.ones(1)) for _ in range(4)]
 
         time.sleep(0.7 * rank)
-        descend(sys.getrecursionlimit() - len(inspect.stack()) - 17)
+        descend(sys.getrecursionlimit() - len(inspect.stack()) - 15)
         assert sys.getrecursionlimit() == 1000
 
     run(program).assert_clean()

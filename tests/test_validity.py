@@ -188,3 +188,17 @@ def test_ranks_roots_tags_and_splits_are_taken_in_any_form_that_torch_takes(run,
     assert not [line for line in job.messages if "unchecked" in line], job.output
     taken = {path.read_text() for path in job.folder.glob("taken-*")}
     assert len(taken) == 1 and taken.pop().count("True") > 15
+
+
+@both_modes
+def test_an_error_on_a_call_that_all_ranks_made_does_not_wait_for_a_report(run, mode):
+    def program(rank):
+        from rankcheck.wrapper import checked_group
+
+        checked_group.BACKEND_ERROR_SECONDS = 600
+        for _ in range(6):
+            with pytest.raises(RuntimeError, match="can't be cast"):
+                dist.all_reduce(torch.ones(2, dtype=torch.int64), dist.ReduceOp.AVG)
+        dist.barrier()
+
+    run(program, env={"RANKCHECK": mode}).assert_clean()

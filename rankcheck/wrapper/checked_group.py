@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from rankcheck.capture import came_from_a_signal_handler, describe_ending, headroom, is_from_backend, labels_by_thread
 from rankcheck.fingerprint import CollectiveFingerPrint
 from rankcheck.model import (
+    AGREED,
     ASYNC,
     BLOCKING,
     CREATE,
@@ -225,7 +226,8 @@ class CheckedGroup:
                 if not self.group.checked:
                     return None, None
                 is_counted = True
-                call = self._engine.post(self.group, request, site, thread, session.clock(), names, handling)
+                post = headroom()(self._engine.post) if site.is_deep else self._engine.post
+                call = post(self.group, request, site, thread, session.clock(), names, handling)
             for began in () if call.stopped_by else self._observers.began:
                 began(call, arguments)
             if call.stage is FORWARDED:
@@ -333,6 +335,12 @@ class CheckedGroup:
     def _backend_failed(self, call: Call, error: Exception, waiting: bool, is_forwarding: bool = False) -> None:
         """Raise a report if there is one behind the backend's error. Otherwise that error stands."""
         session, op, thread = self.session, call.request.op, get_ident()
+
+        def is_no_ranks_fault() -> bool:
+            """As when Gloo cannot average integers: all ranks made this call, and no connection has failed."""
+            is_plain = type(error) is RuntimeError and not is_from_backend(error) and not call.request.on_device
+            return is_plain and call.status is AGREED and not suspicious and op != CREATE
+
         self._give_way(call)
         with session.locked() as engine:
             session.listen(0)
@@ -342,7 +350,7 @@ class CheckedGroup:
                 engine.backend_failed(call, thread)
                 seconds = _VERDICT_SECONDS if call.status is DISPUTED else BACKEND_ERROR_SECONDS
                 if op != MONITORED_BARRIER or call.status is DISPUTED:
-                    session.wait_while(lambda: not call.stopped_by and not engine.off, seconds)
+                    session.wait_while(lambda: not (call.stopped_by or engine.off or is_no_ranks_fault()), seconds)
             explained = call.stopped_by or engine.is_in_brief_wait(thread) or waiting or call.peer in departed
             if call.request.is_transfer and not explained:
                 # The backend has refused it, so our pairing of later sends and receives would be off.
