@@ -70,7 +70,9 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
     failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
     if not failed and may_return_early(call) and all(ending is VANISHED for ending in endings.values()):
         yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
-        return
+        if not (call.forwarded and call.launch and call.launch.connects and not call.launch.enqueued):
+            return
+        patience = _DIED_ON_DEVICE_PATIENCE  # had they connected, so would this rank by then
     if not failed and _may_have_been_made(evidence, needy):
         if not (stuck := tuple(posted for posted in needy if _is_awaited_in_vain(evidence, posted))):
             return
