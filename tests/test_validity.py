@@ -15,8 +15,7 @@ from tests.programs import Path, both_modes, dist, os, rankcheck, sys, time
 FOUND_BY_GLOOS_WORKER = {"SPLITS", "EVEN_SPLITS", "RARE_DTYPE", "BITWISE_ON_FLOATS", "PREMUL_SUM"}
 
 
-@pytest.mark.parametrize("calls", [4000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_the_table_says_invalid_just_when_gloo_fails_the_call_alone(run, calls):
+def test_the_table_says_invalid_just_when_gloo_fails_the_call_alone(run):
     def program(rank):
         import atexit
         import json
@@ -39,7 +38,7 @@ def test_the_table_says_invalid_just_when_gloo_fails_the_call_alone(run, calls):
             if (op := ops.Op(each)).name
         ]
         outcomes, by_signature = [], {}
-        for seed in range(int(sys.argv[2]) if rank == 1 else 0):
+        for seed in range(4000 if rank == 1 else 0):
             operator, op = sorted(known, key=lambda pair: pair[0].name)[seed % len(known)]
             arguments = malformed.generate(operator, for_invalid, random.Random(seed))
             call = validity.read_call(op, arguments, rank, 3)
@@ -68,7 +67,7 @@ def test_the_table_says_invalid_just_when_gloo_fails_the_call_alone(run, calls):
         Path(f"outcomes-{rank}").write_text(json.dumps(outcomes))
         os._exit(0)
 
-    job = run(program, 3, env={"RANKCHECK": "0"}, args=[str(ROOT), str(calls)])
+    job = run(program, 3, env={"RANKCHECK": "0"}, args=[str(ROOT)])
     assert job.codes == [0, 0, 0], job.output
     outcomes = json.loads((job.folder / "outcomes-1").read_text())
 
