@@ -1,7 +1,7 @@
 """Look at the user's program without running it: stacks, call sites, threads, variables, labels, secrets."""
 
 from rankcheck.capture.endings import came_from_a_signal_handler, describe_ending, is_from_backend
-from rankcheck.capture.frames import for_reading, main_stack, module_of, stack_of, walk
+from rankcheck.capture.frames import for_reading, is_in_backward_of, main_stack, module_of, stack_of, walk
 from rankcheck.capture.instructions import standing_of, synchronizing_threads
 from rankcheck.capture.labels import label, labels_by_thread
 from rankcheck.capture.recursion import headroom
@@ -17,6 +17,7 @@ __all__ = [
     "for_reading",
     "headroom",
     "is_from_backend",
+    "is_in_backward_of",
     "is_waiting_to_exit",
     "label",
     "labels_by_thread",

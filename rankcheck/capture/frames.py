@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import FrameType
 
 from rankcheck._secrets import scrub
-from rankcheck.model import BACKWARD, Frame, Origin, make_frames, origin_of
+from rankcheck.model import BACKWARD, Frame, Origin, Site, make_frames, origin_of
 
 _MAX_FRAMES = 64
 _LONGEST_SOURCE = 100
@@ -31,6 +31,13 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
 def threads_in_backward() -> list[tuple[int, FrameType]]:
     """Return the threads that wait in backward(), each with its innermost frame."""
     return [pair for pair in sys._current_frames().items() if pair[1].f_code.co_name == BACKWARD]
+
+
+def is_in_backward_of(site: Site) -> bool:
+    """Say whether a thread waits in the backward() from which this site made its call."""
+    places = {(frame.file, frame.line) for frame in site.frames if frame.user}
+    standing = (next(filter(is_users, walk(top)), None) for _, top in threads_in_backward())
+    return any(frame and (frame.f_code.co_filename, frame.f_lineno) in places for frame in standing)
 
 
 def module_of(frame: FrameType) -> str:

@@ -25,6 +25,7 @@ class Snapshot:
     on_default_stream: tuple[int, ...] = ()  # the launches that `.item()` would wait for
     draining_thread: int = 0  # it waits for the device as it leaves
     locals_of: int | None = None  # the thread whose variables are wanted
+    locals_at: Site | None = None  # if set, only while that thread is still in the backward() of this site
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,9 @@ class Snapshots:
             state.history = tuple(records.get(call.serial) or call.record(now) for call in recent)
             state.sites = {site.key: site.record(site.frames) for site in sites}
             state.splits = self._divergences.records()
-        wanted = self._call_in_progress() if history and with_locals and self._context.settings.collect_locals else None
+        wanted = gone_ahead = None
+        if history and with_locals and self._context.settings.collect_locals:
+            wanted = self._call_in_progress() or (gone_ahead := self._call_gone_ahead())
         last_site = log.history[-1].site if log.history else None
         last_awaited = {launch.communicator_id: launch.serial for launch in self._launches.awaited_by(DEFAULT_STREAM)}
         on_default = tuple(r.serial for _, r in shown if r.serial <= last_awaited.get(r.communicator, 0))
@@ -103,6 +105,7 @@ class Snapshots:
             on_default,
             draining if needed else 0,
             wanted.thread if wanted else None,
+            gone_ahead.site if gone_ahead else None,
         )
 
     def _oldest_open(self) -> Iterable[Call]:
@@ -126,6 +129,11 @@ class Snapshots:
         """Return the call that a thread is still in. Once it has moved on, its variables would mislead."""
         disputed = next((call for call in self._log.open.values() if call.status is DISPUTED), None)
         return next((call for call in self._log.awaited() if disputed in (None, call)), None)
+
+    def _call_gone_ahead(self) -> Call | None:
+        """Return a disputed call that C++ may be waiting for, as DDP does. A device's host would have run on."""
+        disputed = next((call for call in self._log.open.values() if call.status is DISPUTED), None)
+        return disputed if disputed and not (disputed.completed or disputed.request.on_device) else None
 
 
 def _doubt(call: Call) -> float:

@@ -15,6 +15,7 @@ from rankcheck._console import say
 from rankcheck.capture import (
     Describer,
     for_reading,
+    is_in_backward_of,
     main_stack,
     scopes_of,
     standing_of,
@@ -82,7 +83,7 @@ class Process:
             state.device = self.library.device()
             state.sites = {key: replace(site, frames=for_reading(site.frames)) for key, site in state.sites.items()}
             state.stack = () if state.ending else main_stack()
-        if snapshot.locals_of is not None:
+        if snapshot.locals_of is not None and (not snapshot.locals_at or is_in_backward_of(snapshot.locals_at)):
             state.scopes = scopes_of(snapshot.locals_of, self.library.describe)
         return state, threads.ended
 

@@ -19,7 +19,6 @@ from rankcheck.capture import walk
 from rankcheck.model import implementation_of
 
 OLDEST = (2, 10)
-_RELEASE = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
 # The innermost Python frame of a call that C++ makes and waits for: in backward(), as DDP does, or inside an op.
 AUTOGRAD, FUNCTIONAL = "torch.autograd.graph", "torch._ops"
 FUTURE = torch._C.Future
@@ -84,14 +83,14 @@ class GroupSpec(NamedTuple):
 
 def what_is_missing() -> str:
     """Say why this torch cannot be checked, or return "" if it can."""
-    if _RELEASE < OLDEST:
+    if _release() < OLDEST:
         return f"torch {torch.__version__} is too old: rankcheck needs {OLDEST[0]}.{OLDEST[1]} or newer"
     missing = [name for name in _NEEDED if _look_up(name) is None]
     return f"torch {torch.__version__} lacks torch.{', torch.'.join(missing)}" if missing else ""
 
 
 def _implementations(backends: Mapping[str, str]) -> dict[str, str]:
-    return {device: implementation_of(str(name), _RELEASE) for device, name in backends.items()}
+    return {device: implementation_of(str(name), _release()) for device, name in backends.items()}
 
 
 def _look_up(path: str) -> Any:
@@ -321,7 +320,10 @@ def device_that_splits(spec: GroupSpec) -> str:
     """Name the type of device on which a new group is split off the default group, if that is certain."""
     default = dist.group.WORLD
     device = getattr(default.bound_device_id, "type", "")
-    is_local = not spec.name.isdigit() and _RELEASE > (2, 13)  # what later ones do for local synchronization is unread
+    is_local = not spec.name.isdigit() and _release() > (
+        2,
+        13,
+    )  # what later ones do for local synchronization is unread
     alike = device in spec.backends and spec.backends[device] == backend_names(default).get(device)
     return device if alike and not is_local and default._get_backend(default.bound_device_id).supports_splitting else ""
 
@@ -396,3 +398,7 @@ def wake_by_timeout(group: Any, wait: Callable[..., Any]) -> None:
         except RuntimeError as error:
             if "imed out" in str(error):  # otherwise this one connection was closed already
                 return
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
