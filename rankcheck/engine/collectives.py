@@ -53,14 +53,17 @@ class Collectives:
             self.gather.rounds and (channel.id, call.sequence) in self.gather.rounds
         )
         call.repeats = first
-        if first and not (blocks or awaited):
+        # Where ranks have met from different lines, as under Join, a pattern seen once on a new line proves little.
+        is_trusted = first and (call.site.calls > 2 or not self._divergences.has_met_on(channel.id))
+        if is_trusted and not (blocks or awaited):
             log.entries.append(first)
             log.calls.append(call)
             return
         after_repeats = bool(log.entries and log.entries[-1])
         log.entries.append(0)
         log.calls.append(call)
-        self._log.hold(call, math.inf if blocks else 0.0 if first else self._holds.allow(call, log.pattern.is_steady))
+        seconds = math.inf if blocks else 0.0 if is_trusted else self._holds.allow(call, log.pattern.is_steady)
+        self._log.hold(call, seconds)
         if after_repeats and not first:  # this may be a fault, whose report needs the earlier calls compared
             self.repeats.report([log])
         if first or log.pattern.is_steady:  # where nothing is predicted, no rank keeps quiet

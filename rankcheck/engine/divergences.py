@@ -40,6 +40,9 @@ class CallsiteDivergences:
         first = CallsiteDivergence(*key, other_rank, call.request.op, call.sequence, usual=follows_routine(sites))
         self._entries[key] = _Entry(first, call.site)
 
+    def has_met_on(self, channel: int) -> bool:
+        return any(key[0] == channel for key in self._entries)
+
     def sites(self) -> list[Site]:
         return [entry.site for entry in self._entries.values()]
 
