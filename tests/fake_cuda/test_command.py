@@ -48,7 +48,13 @@ from train import main
 
 @pytest.mark.ranks(2, cpu=True)
 def test_main_twice():
-    main(), main()
+    main()
+    # Torch needs the ranks to meet outside it before they start again, or one may reach the old store.
+    import glob, os, time
+    open(f"finished-{os.environ['RANK']}", "w").close()
+    while len(glob.glob("finished-*")) < 2:
+        time.sleep(0.01)
+    main()
 
 @pytest.mark.ranks(2, cpu=True)
 def test_plugins_group():

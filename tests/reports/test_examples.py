@@ -23,12 +23,17 @@ def test_every_example_is_tested():
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, "demo"}
 
 
+def _without_timing(text):
+    """A predicted call goes ahead unless the other rank's call came first, so either sentence can be the true one."""
+    return " ".join(re.sub(r"Nothing was sent\.|Data may have moved\.", "", text).split())
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_bug_is_reported_live_and_from_traces_as_the_docs_show(run, cli, tmp_path, name):
     kind, words = EXAMPLES[name]
     report = run(ROOT / f"examples/{name}.py").assert_fault(kind, says=words)
     shown = re.sub(r"host \S+, process \d+", "host node7, process 4182", report["text"].rpartition("Saved to")[0])
-    assert shown in (ROOT / "docs/causes.md").read_text()
+    assert _without_timing(shown) in _without_timing((ROOT / "docs/causes.md").read_text())
 
     offline = json.loads(cli("report", *tmp_path.glob("out/traces-*"), "--json").out)
     for key in ("kind", "headline", "fields", "suspects", "activities", "variables", "advice"):
