@@ -125,14 +125,17 @@ class Snapshots:
             return ()
         return self._collectives.gather.heard(call.channel.id, call.sequence)
 
+    def _disputed(self) -> Call | None:
+        return next((call for call in self._log.open.values() if call.status is DISPUTED), None)
+
     def _call_in_progress(self) -> Call | None:
         """Return the call that a thread is still in. Once it has moved on, its variables would mislead."""
-        disputed = next((call for call in self._log.open.values() if call.status is DISPUTED), None)
+        disputed = self._disputed()
         return next((call for call in self._log.awaited() if disputed in (None, call)), None)
 
     def _call_gone_ahead(self) -> Call | None:
         """Return a disputed call that C++ may be waiting for, as DDP does. A device's host would have run on."""
-        disputed = next((call for call in self._log.open.values() if call.status is DISPUTED), None)
+        disputed = self._disputed()
         return disputed if disputed and not (disputed.completed or disputed.request.on_device) else None
 
 

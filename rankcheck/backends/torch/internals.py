@@ -320,10 +320,8 @@ def device_that_splits(spec: GroupSpec) -> str:
     """Name the type of device on which a new group is split off the default group, if that is certain."""
     default = dist.group.WORLD
     device = getattr(default.bound_device_id, "type", "")
-    is_local = not spec.name.isdigit() and _release() > (
-        2,
-        13,
-    )  # what later ones do for local synchronization is unread
+    # What later releases do for local synchronization is unread.
+    is_local = not spec.name.isdigit() and _release() > (2, 13)
     alike = device in spec.backends and spec.backends[device] == backend_names(default).get(device)
     return device if alike and not is_local and default._get_backend(default.bound_device_id).supports_splitting else ""
 
