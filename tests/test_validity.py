@@ -74,7 +74,7 @@ def test_the_table_says_invalid_just_when_gloo_fails_the_call_alone(run):
     foreseen = [(flaw, outcome, which) for flaw, outcome, which in outcomes if flaw]
     assert [each for each in foreseen if each[1] != "refused" and each[0] not in FOUND_BY_GLOOS_WORKER] == []
     assert {each[0] for each in foreseen} == {flaw.name for flaw in Flaw if flaw in traits_of("gloo").refuses}
-    # A few are left to the backend, such as an empty receive from any source.
+    # A few are left to the backend.
     unforeseen = [which for flaw, outcome, which in outcomes if not flaw and outcome != "taken"]
     assert len(unforeseen) < len(foreseen) / 40, unforeseen
 
@@ -93,6 +93,7 @@ def test_an_invalid_call_gets_the_backends_error_and_checking_goes_on(run, mode)
             ("invalid tensor size", lambda: dist.all_gather_into_tensor(t(6), t(2))),
             ("list size", lambda: dist.gather(t(2), [t(2)] * 3, rank)),
             ("nonnegative", lambda: dist.send(t(2), 1 - rank, tag=-1)),
+            ("offset", lambda: dist.recv(t(0))),
         ]
         # These leave a valid call in the cache that differs only in the buffer that does not fit.
         dist.all_gather_into_tensor(t(4), t(2))
@@ -103,6 +104,7 @@ def test_an_invalid_call_gets_the_backends_error_and_checking_goes_on(run, mode)
             assert not isinstance(caught.value, rankcheck.DesyncError)
         dist.all_reduce(total := t(1))
         assert total.item() == 2
+        dist.send(total, 0) if rank else dist.recv(total)
         dist.all_reduce(t(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)  # <-
         dist.barrier()
 

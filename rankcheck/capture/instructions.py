@@ -14,7 +14,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from rankcheck.capture.frames import module_of, walk
+from rankcheck.capture.frames import is_users, module_of, walk
 from rankcheck.model import Standing
 
 # Calls that wait for the current stream.
@@ -55,7 +55,7 @@ def _synchronizing_threads(tops: dict[int, FrameType], threads: Iterable[int]) -
     return [
         Synchronizing(thread, _place(frame), module_of(frame) in _WHOLE_DEVICE)
         for thread, frame in found
-        if frame and (module_of(frame) in _WHOLE_DEVICE or not any(map(_has_entered_a_stream, walk(frame))))
+        if frame and (module_of(frame) in _WHOLE_DEVICE or not any(map(_may_have_left_the_default, walk(frame))))
     ]
 
 
@@ -84,8 +84,14 @@ def _synchronizing_frame(top: FrameType | None) -> FrameType | None:
     return None
 
 
+def _may_have_left_the_default(frame: FrameType) -> bool:
+    """Say whether a frame's source may have changed the current stream, which no other thread can read."""
+    sets_it = is_users(frame) and any(name == "set_stream" for name, *_ in _calls_in(frame.f_code.co_filename))
+    return sets_it or _has_entered_a_stream(frame)
+
+
 def _has_entered_a_stream(frame: FrameType) -> bool:
-    """Say whether a frame stands in `with torch.cuda.stream(...)` or `with a_stream`. Its current stream is private."""
+    """Say whether a frame stands in `with torch.cuda.stream(...)` or `with a_stream`."""
     for first, last, name in _with_blocks_in(frame.f_code.co_filename):
         if frame.f_code.co_firstlineno <= first <= frame.f_lineno <= last:
             entered = frame.f_locals.get(name, frame.f_globals.get(name))

@@ -31,6 +31,7 @@ class Flaw(Flag):
     GAPS = auto()  # between the elements, in a transfer or a coalesced all-reduce
     ODD_TRANSFER = auto()  # of anything but a contiguous CPU tensor, to this rank itself, or with a negative tag
     ANY_SOURCE = auto()
+    EMPTY_ANY_SOURCE = auto()  # a receive from any source into a tensor with no elements
     COALESCED_LISTS = auto()  # all_gather_coalesced
 
     RARE_DTYPE = auto()

@@ -144,6 +144,22 @@ def test_a_host_waits_for_another_stream_before_it_makes_the_missing_call(on_dev
     assert job.codes == [0, 0] and job.report is None, job.output
 
 
+def test_a_host_sets_another_stream_and_waits_for_it_before_it_makes_the_missing_call(on_devices):
+    def program(rank, device):
+        groups, first, second, side = [dist.new_group(), dist.new_group()], small(), small(), torch.Stream(device)
+        for group in groups:
+            dist.barrier(group)
+        dist.all_reduce(first, group=groups[rank])
+        torch.accelerator.set_stream(side)
+        compute(4)
+        second[0].item()
+        dist.all_reduce(second, group=groups[1 - rank])
+        assert second[0].item() == 2
+
+    job = on_devices(program, on_gloo=False)
+    assert job.codes == [0, 0] and job.report is None, job.output
+
+
 def test_a_slow_device_is_named_and_the_job_goes_on(on_devices):
     def program(rank, device):
         loss = small(1)

@@ -204,6 +204,7 @@ _CHECKS: tuple[tuple[Flaw, set[str], Callable[[LocalCall], bool]], ...] = (
     (Flaw.ODD_TRANSFER, _TRANSFERS, _is_odd_transfer),
     # What the backend does not support.
     (Flaw.ANY_SOURCE, {"recv_any_source_"}, lambda c: True),
+    (Flaw.EMPTY_ANY_SOURCE, {"recv_any_source_"}, lambda c: not c.own[0].numel()),
     (Flaw.COALESCED_LISTS, {"allgather_coalesced_"}, lambda c: True),
     (Flaw.RARE_DTYPE, _COLLECTIVES, _has_rare_dtype),
     (Flaw.BITWISE, _REDUCTIONS, lambda c: c.reduce_op in _BITWISE),
