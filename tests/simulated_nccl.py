@@ -269,7 +269,7 @@ class Adapter:
         self.handles[handle], self.newest_handle = (group, work, call), work
         if call and call.launch:
             reference = weakref.ref(work)
-            self.session.engine.note_handle(call.launch, lambda: (alive := reference()) and alive.is_completed())
+            group.note_handle(call.launch, lambda: (alive := reference()) and alive.is_completed())
         if handle is None:
             self._wait(None)
             self._drop(None)

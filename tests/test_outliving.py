@@ -23,6 +23,24 @@ def test_a_rank_that_caught_ddps_error_saves_and_starts_again(run, mode):
     assert job.codes == [0, 0] and (job.report["kind"], job.report["suspects"]) == ("missing", [1]), job.output
 
 
+@both_modes
+def test_a_rank_that_caught_its_error_may_take_long_to_shut_down(run, mode):
+    def program(rank):
+        from rankcheck.wrapper import shutdown
+
+        class SlowToFree:
+            def __del__(self, sleep=time.sleep):
+                sleep(1)
+
+        shutdown._LAST_RESORT_SECONDS = 0.2
+        sys.slow_to_free = SlowToFree()
+        with pytest.raises(rankcheck.DeadlockError):
+            dist.recv(torch.zeros(1), 1 - rank)
+
+    job = run(program, env={"RANKCHECK": mode})
+    assert job.codes == [0, 0], job.output
+
+
 def test_watch_mode_leaves_a_rank_that_a_deadlock_does_not_concern(run):
     def program(rank):
         if rank < 2:

@@ -85,8 +85,7 @@ class Devices:
         with self.job.sessions[rank].locked() as engine:
             call = engine.post(self.groups[rank][group], request, site, 0, self.job.now)
             if not engine.holds(call, self.job.now):
-                engine.give_way(call)
-                engine.end_wait(0)
+                engine.progress.handed_over(call)
         return call
 
 

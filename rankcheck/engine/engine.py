@@ -21,6 +21,7 @@ from rankcheck.engine.holds import Holds
 from rankcheck.engine.inquiry import MAX_DETAILED, Inquiry, Question
 from rankcheck.engine.launches import Launches
 from rankcheck.engine.news import Command, News, Verdict
+from rankcheck.engine.progress import CallProgress
 from rankcheck.engine.roster import Roster
 from rankcheck.engine.snapshot import SURVEYED_HISTORY, Snapshots
 from rankcheck.engine.transfers import Transfers
@@ -49,7 +50,6 @@ from rankcheck.helper import (
 from rankcheck.model import (
     AGREE,
     BLOCKED,
-    BLOCKING,
     CLOSE,
     COMPLETE,
     EXPIRE,
@@ -78,14 +78,13 @@ from rankcheck.settings import Settings
 _ALERT_SECONDS = 0.3  # after a question, a second one or a verdict is likely to follow
 _TIDY_SECONDS = 0.25
 _MAX_REFUSALS = 8  # remembered for each group; the first that only some ranks had ends its checking
-_BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
 
 
 class Engine:
     """Takes one rank's events: its calls, its peers' messages, and the passing of time.
 
-    What it wants done in return collects in `outbox` and `effects`. One thread at a time may use it, except that
-    the methods under "Without the lock" touch only the calling thread's own call.
+    What it wants done in return collects in `outbox` and `effects`. One thread at a time may use it. Any
+    thread may use `progress` for its own call.
     """
 
     def __init__(self, rank: int, settings: Settings) -> None:
@@ -102,6 +101,7 @@ class Engine:
         self._launches = launches = Launches(context, log)
         self._snapshots = Snapshots(context, log, groups, roster, collectives, divergences, launches)
         self._verdicts = Verdicts(context, log, groups, roster, collectives, self._snapshots, launches)
+        self.progress = CallProgress(log, self._verdicts)
         self._surveys = Surveys(context.outbox, lambda: context.now, self._answer, self._hear)
         self._inquiry = Inquiry(context, roster, self._surveys, self._verdicts)
         self._watchdog = Watchdog(context, log, roster, self._inquiry, launches)
@@ -281,59 +281,6 @@ class Engine:
     def is_device_busy(self) -> bool:
         return self._launches.is_busy()
 
-    # Without the lock.
-
-    def enqueued(self, launch: Launch) -> None:
-        launch.enqueued = True
-
-    def note_handle(self, launch: Launch, has_ended: Callable[[], bool | None]) -> None:
-        launch.has_ended = has_ended
-
-    def begin_wait(self, call: Call, thread: int, now: float, seconds: float | None) -> None:
-        """Note that a thread waits for a call, for at most `seconds` if the wait has a limit of its own."""
-        caller = self._log.callers.get(thread) or self._log.caller(thread)
-        if call.request.manner is not BLOCKING:
-            caller.since = now
-            if call.request.is_transfer:  # for these it replaces the group's timeout
-                call.own_timeout = seconds
-        caller.brief = seconds is not None and seconds < _BRIEF_SECONDS
-        caller.waits_for = call
-
-    def begin_unseen_wait(self, call: Call) -> None:
-        """Note a wait whose end is seen only if it succeeds. If it fails, the program has had its error."""
-        call.is_awaited_unseen = True
-        if call.stopped_by and call.group.broken_by and not call.completed:
-            self._verdicts.delivered(call.stopped_by)
-
-    def is_in_brief_wait(self, thread: int) -> bool:
-        return self._log.caller(thread).brief
-
-    def end_wait(self, thread: int) -> None:
-        caller = self._log.callers.get(thread) or self._log.caller(thread)
-        caller.waits_for, caller.brief, caller.failed = None, False, False
-
-    def handed_over(self, call: Call) -> bool:
-        """Note that the backend has returned: as `end_wait`, and then `give_way`."""
-        caller = self._log.callers.get(call.thread) or self._log.caller(call.thread)
-        caller.waits_for, caller.brief, caller.failed = None, False, False
-        queue = call.channel.unforwarded
-        if call in queue:
-            queue.remove(call)
-        return bool(queue)
-
-    def give_way(self, call: Call) -> bool:
-        """Give up a call's place in its channel's order. Say whether another thread's call is behind it."""
-        queue = call.channel.unforwarded
-        if call in queue:
-            queue.remove(call)
-        return bool(queue)
-
-    def complete(self, call: Call) -> None:
-        self._log.move(call, COMPLETE)
-
-    def note_future(self, call: Call) -> None:
-        call.has_future = True
-
     # Faults.
 
     @property
@@ -477,7 +424,8 @@ class Engine:
     def tally(self) -> Tally:
         uncompared = self._collectives.dropped + sum(call.completed for call in self._log.open.values())
         broken = any(group.broken_by for group in self._groups)
-        return Tally(self._log.serial, uncompared, self._groups.calls_by_group(), broken)
+        stuck = broken and self._verdicts.may_have_left_a_call_stuck()
+        return Tally(self._log.serial, uncompared, self._groups.calls_by_group(), broken, stuck)
 
     def _report(self) -> None:
         """Send at once all that has been put off."""
@@ -539,6 +487,7 @@ class Tally(NamedTuple):
     uncompared: int
     calls_by_group: dict[int, int]
     has_broken_group: bool
+    may_have_stuck_call: bool
 
 
 @lru_cache(maxsize=2048)

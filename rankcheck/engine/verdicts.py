@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -57,6 +58,7 @@ class Verdicts:
         self._delivered: dict[str, None] = {}  # by the report's id
         self._fatal: list[tuple[float, Report]] = []
         self._interrupting: set[Group] = set()
+        self._woken: weakref.WeakSet[Group] = weakref.WeakSet()
         self._stopped_at = 0.0
         self._unwakeable = False  # a stopped call is in a backend that cannot be woken
         self._is_looking = False
@@ -129,6 +131,12 @@ class Verdicts:
         """The program has aborted a group, so it is dealing with the fault itself."""
         self.pending_error, self._unwakeable = None, False
 
+    def may_have_left_a_call_stuck(self) -> bool:
+        """Say whether a backend has a call on a broken group that is not known to have ended or been woken."""
+        calls = (*self._log.history, *self._log.open.values(), *self._launches.calls())
+        groups = {call.group for call in calls if call.forwarded and not call.completed}
+        return any(group.broken_by and group not in self._woken for group in groups)
+
     def _publish(self, verdict: Verdict) -> None:
         now = self._context.now
         aftermath = self._fatal and not verdict.recoverable and now - self._fatal[-1][0] < _AFTERMATH_SECONDS
@@ -192,6 +200,8 @@ class Verdicts:
         def interrupted(woken: bool) -> None:
             self._interrupting.discard(group)
             self._unwakeable |= not woken
+            if woken:
+                self._woken.add(group)
 
         if group not in self._interrupting:
             self._interrupting.add(group)

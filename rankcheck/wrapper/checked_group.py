@@ -25,6 +25,7 @@ from rankcheck.model import (
     WITHHELD,
     Call,
     Ending,
+    Launch,
     Names,
     Request,
     Site,
@@ -48,6 +49,7 @@ class CheckedGroup:
         self.session = session
         self.requests: dict[Hashable, Request | None] = {}  # by whatever the adapter can read most cheaply
         self._engine = session.engine
+        self._progress = session.engine.progress
         self._devices = DeviceCalls(session)
         self._observers = session.observers
         self._name_sites = session.settings.callsites_must_agree
@@ -69,13 +71,12 @@ class CheckedGroup:
         if call is None:
             self.session.refuse_if_required()
             return forward(*arguments), None
-        engine = self._engine
         if request.communicator:
             self._devices.launching(call, request.communicator)
         try:
             if request.op == MONITORED_BARRIER:  # it blocks inside `forward`
                 self._give_way(call)
-                engine.begin_wait(call, call.thread, call.time, request.timeout or 0)
+                self._progress.begin_wait(call, call.thread, call.time, request.timeout or 0)
             result: Any = held.result if held and held.made else forward(*arguments)
         except Exception as error:
             if not came_from_a_signal_handler(error):
@@ -84,7 +85,7 @@ class CheckedGroup:
                 self._backend_failed(call, error, request.op == CREATE or is_from_backend(error), is_forwarding=True)
             raise
         finally:
-            if engine.handed_over(call):
+            if self._progress.handed_over(call):
                 self.session.wake_followers()
         if call.launch:
             self._devices.launched(call.launch, request.manner is not ASYNC and not request.is_transfer)
@@ -135,12 +136,12 @@ class CheckedGroup:
         """
         if launch := call.launch:
             return partial(self._devices.joined, launch, self._devices.before_wait(call, launch))
-        self._engine.begin_unseen_wait(call)
+        self._progress.begin_unseen_wait(call)
         return partial(self.completed, call)
 
     def _block(self, call: Call, seconds: float | None, wait: Callable[..., _Result], arguments: Any) -> _Result:
-        engine, thread = self._engine, get_ident()
-        engine.begin_wait(call, thread, self.session.clock(), seconds)
+        thread = get_ident()
+        self._progress.begin_wait(call, thread, self.session.clock(), seconds)
         try:
             return wait(*arguments)
         except Exception as error:
@@ -148,7 +149,7 @@ class CheckedGroup:
                 self._backend_failed(call, error, waiting=seconds is None)
             raise
         finally:
-            engine.end_wait(thread)
+            self._progress.end_wait(thread)
 
     def begin_batch(self) -> None:
         self._devices.begin_batch()
@@ -170,7 +171,7 @@ class CheckedGroup:
 
     def completed(self, call: Call) -> None:
         """Note that a call has ended. Raise if it turns out to have been a fault."""
-        self._engine.complete(call)
+        self._progress.complete(call)
         try:
             for ended in self._observers.ended:
                 ended(call)
@@ -180,6 +181,14 @@ class CheckedGroup:
             self.session.wait_while(lambda: call.status is DISPUTED, _VERDICT_SECONDS)
         if call.stopped_by:
             raise self.session.desync_error(call.stopped_by)
+
+    def note_future(self, call: Call) -> None:
+        """Note that the program has a future for a call, whose callbacks may make further calls."""
+        self._progress.note_future(call)
+
+    def note_handle(self, launch: Launch, has_ended: Callable[[], bool | None]) -> None:
+        """Note a way to ask the backend whether a launch has ended."""
+        self._progress.note_handle(launch, has_ended)
 
     def received_from(self, call: Call, source: int | None) -> None:
         """Say which global rank an any-source receive took its data from."""
@@ -246,7 +255,7 @@ class CheckedGroup:
         session.held.pop(thread, None)
         if (call := held.call).stage is WITHHELD and call.stopped_by:
             self._give_way(call)
-            self._engine.end_wait(thread)
+            self._progress.end_wait(thread)
             ours = session.desync_error(call.stopped_by)
             raise held.interruption or ours
         return call, held
@@ -254,7 +263,7 @@ class CheckedGroup:
     def _give_up(self, call: Call | None, failure: BaseException, is_counted: bool) -> None:
         """Let a call go unchecked after a bug of ours. Raise an exception that is really the program's."""
         session = self.session
-        self._engine.end_wait(get_ident())
+        self._progress.end_wait(get_ident())
         session.held.pop(get_ident(), None)
         if call:
             self._give_way(call)
@@ -278,7 +287,7 @@ class CheckedGroup:
             held.interruption = held.interruption or failure
             try:
                 with self.session.locked() as engine:
-                    engine.begin_wait(call, call.thread, call.time, None)
+                    self._progress.begin_wait(call, call.thread, call.time, None)
                     if not (self._waits_ignore_signals and call.request.manner is BLOCKING):
                         engine.release(call)
                 self._hold(call)
@@ -300,18 +309,18 @@ class CheckedGroup:
     def _catch_up(self, held: HeldCall) -> None:
         """Make the call whose hold a signal interrupted. Unchecked, it would have come before the handler ran."""
         call = held.call
-        self._engine.begin_wait(call, call.thread, call.time, None)
+        self._progress.begin_wait(call, call.thread, call.time, None)
         try:
             self._hold(call)
             if not call.stopped_by and call.request.op not in (CREATE, MONITORED_BARRIER) and not call.group.ending:
                 held.result, held.made = held.forward(*held.arguments), True
                 self.session.keeps = held.result
         finally:
-            self._engine.end_wait(call.thread)
+            self._progress.end_wait(call.thread)
             self._give_way(call)
 
     def _give_way(self, call: Call) -> None:
-        if self._engine.give_way(call):
+        if self._progress.give_way(call):
             self.session.wake_followers()
 
     def _name(self, request: Request, site: Site, frame: FrameType | None) -> tuple[Site, Names | None]:
@@ -351,7 +360,7 @@ class CheckedGroup:
                 seconds = _VERDICT_SECONDS if call.status is DISPUTED else BACKEND_ERROR_SECONDS
                 if op != MONITORED_BARRIER or call.status is DISPUTED:
                     session.wait_while(lambda: not (call.stopped_by or engine.off or is_no_ranks_fault()), seconds)
-            explained = call.stopped_by or engine.is_in_brief_wait(thread) or waiting or call.peer in departed
+            explained = call.stopped_by or self._progress.is_in_brief_wait(thread) or waiting or call.peer in departed
             if call.request.is_transfer and not explained:
                 # The backend has refused it, so our pairing of later sends and receives would be off.
                 engine.stand_down(f"the backend refused a {op} on rank {session.rank}")

@@ -16,6 +16,7 @@ class DeviceCalls:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._engine = session.engine
+        self._progress = session.engine.progress
         self._is_batching = False
         self._batch: Launch | None = None
 
@@ -33,7 +34,7 @@ class DeviceCalls:
     def launched(self, launch: Launch, is_synchronous: bool) -> None:
         """The backend has returned. In a batch that means nothing yet."""
         if launch is not self._batch:
-            self._engine.enqueued(launch)
+            self._progress.enqueued(launch)
             if is_synchronous:
                 self.joined(launch, launch.start)
 

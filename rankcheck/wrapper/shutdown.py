@@ -28,18 +28,18 @@ _SETTLE_SECONDS = 2.0  # for the last calls to be compared; then they are counte
 _VERDICT_SECONDS = 8.0  # for the report on a disputed call, which may wait 3 s for a late rank
 _LONGEST_DRAIN = 600.0  # NCCL's default timeout; after it the backend's own shut-down does the waiting
 _LINGER_SECONDS = 1.0  # for the others to report that this rank is missing
-_LAST_RESORT_SECONDS = 20.0  # for Python to shut down after a fault; then a signal ends it
+_LAST_RESORT_SECONDS = 20.0  # for Python to shut down while a call may be stuck; then a signal ends it
 _LAST_HANDLERS = (("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap"))
 
 _running: set[Session] = set()
 _registered_in: int | None = None
 _child_error: BaseException | None = None
-_after_a_fault = False
+_may_have_stuck_call = False
 
 
 def leave(session: Session, how: str, error: BaseException | None, patient: bool = True) -> Report | None:
     """End a session. Return the report of a fault that this rank has yet to raise."""
-    global _after_a_fault
+    global _may_have_stuck_call
     _running.discard(session)
     if session.closed or session.pid != os.getpid():
         return None
@@ -60,7 +60,7 @@ def leave(session: Session, how: str, error: BaseException | None, patient: bool
             "to end a wait that the fault in its report had left stuck"
         )
     tally = engine.tally()
-    _after_a_fault |= tally.has_broken_group
+    _may_have_stuck_call |= tally.may_have_stuck_call
     if tally.uncompared and not engine.latest_report:
         say(f"{tally.uncompared} of rank {session.rank}'s {tally.calls} calls were not compared")
     note_outcome("left", job=engine.job, rank=session.rank, calls=tally.calls_by_group)
@@ -211,7 +211,7 @@ def _at_exit() -> None:
     is_missed = any((report := s.engine.latest_report) and s.rank in report.suspects for s in sessions)
     if any(unraised) or (error and is_missed and _has_children_to_wait_for()):
         exit_now()
-    if _after_a_fault:  # a backend's destructor may wait for a call that will never end
+    if _may_have_stuck_call:  # a backend's destructor may wait for a call that will never end
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, _LAST_RESORT_SECONDS)

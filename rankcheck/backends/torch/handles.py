@@ -91,7 +91,7 @@ def track(work: Any, group: TorchGroup, call: Call) -> None:
     _newest_handle[call.thread] = work, group, call
     if call.launch:
         reference = _track_weakly(work, group, call)
-        group.session.engine.note_handle(call.launch, lambda: (alive := reference()) and alive.is_completed())
+        group.note_handle(call.launch, lambda: (alive := reference()) and alive.is_completed())
 
 
 def _track_weakly(handle: Any, group: TorchGroup, call: Call) -> weakref.ref[Any]:
@@ -158,7 +158,7 @@ def _patch_futures() -> None:
         future = plain_get_future(self)
         if tracked := _origin_of(self):
             _, group, call = tracked
-            group.session.engine.note_future(call)
+            group.note_future(call)
             _track_weakly(future, group, call)
         return future
 

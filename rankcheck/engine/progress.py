@@ -1,0 +1,73 @@
+"""What a calling thread notes about its own call once the engine has let it go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rankcheck.engine.calls import CallLog
+from rankcheck.engine.verdicts import Verdicts
+from rankcheck.model import BLOCKING, COMPLETE, Call, Launch
+
+_BRIEF_SECONDS = 60.0  # a wait that gives up by itself this soon may be a probe, so it proves no deadlock
+
+
+class CallProgress:
+    """Follows calls through the backend: handed over, waited for, ended.
+
+    It needs no lock, since each thread touches only its own call and its own `Caller`.
+    """
+
+    def __init__(self, log: CallLog, verdicts: Verdicts) -> None:
+        self._log = log
+        self._verdicts = verdicts
+
+    def enqueued(self, launch: Launch) -> None:
+        launch.enqueued = True
+
+    def note_handle(self, launch: Launch, has_ended: Callable[[], bool | None]) -> None:
+        launch.has_ended = has_ended
+
+    def begin_wait(self, call: Call, thread: int, now: float, seconds: float | None) -> None:
+        """Note that a thread waits for a call, for at most `seconds` if the wait has a limit of its own."""
+        caller = self._log.callers.get(thread) or self._log.caller(thread)
+        if call.request.manner is not BLOCKING:
+            caller.since = now
+            if call.request.is_transfer:  # for these it replaces the group's timeout
+                call.own_timeout = seconds
+        caller.brief = seconds is not None and seconds < _BRIEF_SECONDS
+        caller.waits_for = call
+
+    def begin_unseen_wait(self, call: Call) -> None:
+        """Note a wait whose end is seen only if it succeeds. If it fails, the program has had its error."""
+        call.is_awaited_unseen = True
+        if call.stopped_by and call.group.broken_by and not call.completed:
+            self._verdicts.delivered(call.stopped_by)
+
+    def is_in_brief_wait(self, thread: int) -> bool:
+        return self._log.caller(thread).brief
+
+    def end_wait(self, thread: int) -> None:
+        caller = self._log.callers.get(thread) or self._log.caller(thread)
+        caller.waits_for, caller.brief, caller.failed = None, False, False
+
+    def handed_over(self, call: Call) -> bool:
+        """Note that the backend has returned: as `end_wait`, and then `give_way`."""
+        caller = self._log.callers.get(call.thread) or self._log.caller(call.thread)
+        caller.waits_for, caller.brief, caller.failed = None, False, False
+        queue = call.channel.unforwarded
+        if call in queue:
+            queue.remove(call)
+        return bool(queue)
+
+    def give_way(self, call: Call) -> bool:
+        """Give up a call's place in its channel's order. Say whether another thread's call is behind it."""
+        queue = call.channel.unforwarded
+        if call in queue:
+            queue.remove(call)
+        return bool(queue)
+
+    def complete(self, call: Call) -> None:
+        self._log.move(call, COMPLETE)
+
+    def note_future(self, call: Call) -> None:
+        call.has_future = True
