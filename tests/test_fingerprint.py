@@ -128,7 +128,7 @@ def test_uneven_parts_are_legal_and_give_equal_fingerprints(form, rows):
         Arguments(rank, len(rows), [whole[rank]], whole, backend=traits_of("nccl").buffers) for rank in range(len(rows))
     ]
     assert len({describe_call(form, call) for call in calls}) == 1
-    calls[0] = replace(calls[0], tensors=[floats(rows[0] + 7, 3)])
+    calls[0] = calls[0]._replace(tensors=[floats(rows[0] + 7, 3)])
     assert [difference.field for difference in differences(calls, form)] == ["shape"]
 
 
@@ -231,7 +231,7 @@ def malformed_calls(draw, form):
 @given(st.sampled_from(FORMS), st.data())
 def test_a_malformed_call_can_be_described_sent_and_compared(form, data):
     call, other = data.draw(malformed_calls(form)), data.draw(malformed_calls(form))
-    calls = [call, *(replace(other, rank=rank, size=call.size) for rank in range(1, call.size))]
+    calls = [call, *(other._replace(rank=rank, size=call.size) for rank in range(1, call.size))]
     for each in calls:
         fingerprint = describe_call(form, each)
         assert CollectiveFingerPrint.deserialize(fingerprint.serialize()) == fingerprint

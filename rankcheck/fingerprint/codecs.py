@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 
 class Codec(NamedTuple):
-    write: Callable[[Any], list[int]]
+    write: Callable[[Any], Sequence[int]]
     read: Callable[[Iterator[int]], Any]
 
 
@@ -20,10 +21,11 @@ def take(words: Iterator[int], count: int) -> tuple[int, ...]:
     return taken
 
 
-def _write_text(text: str) -> list[int]:
+@lru_cache(maxsize=256)  # the same few ops, dtypes and devices are in every fingerprint
+def _write_text(text: str) -> tuple[int, ...]:
     raw = text.encode(errors="surrogatepass")
     padded = raw + bytes(-len(raw) % 8)
-    return [len(raw), *struct.unpack(f"<{len(padded) // 8}q", padded)]
+    return (len(raw), *struct.unpack(f"<{len(padded) // 8}q", padded))
 
 
 def _read_text(words: Iterator[int]) -> str:
@@ -33,10 +35,13 @@ def _read_text(words: Iterator[int]) -> str:
 
 
 def many(item: Codec) -> Codec:
-    return Codec(
-        lambda values: [len(values), *(word for value in values for word in item.write(value))],
-        lambda words: tuple(item.read(words) for _ in range(INTEGER.read(words))),
-    )
+    def write(values: Sequence[Any]) -> list[int]:
+        words = [len(values)]
+        for value in values:
+            words += item.write(value)
+        return words
+
+    return Codec(write, lambda words: tuple(item.read(words) for _ in range(INTEGER.read(words))))
 
 
 def record(build: Callable[[Iterable[Any]], Any], *items: Codec) -> Codec:

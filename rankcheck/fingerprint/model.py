@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -64,13 +65,7 @@ class CollectiveFingerPrint:
 
     def serialize(self) -> npt.NDArray[np.int64]:
         """Return one 1-D int64 array: magic, version, length, then (tag, length, words) for each field set."""
-        words = [MAGIC, VERSION, 0]
-        for tag, (name, codec, default) in _BY_TAG.items():
-            if (value := getattr(self, name)) != default:
-                payload = codec.write(value)
-                words += (tag, len(payload), *payload)
-        words[2] = len(words)
-        return np.array(words, dtype=np.int64)
+        return np.array(_words(self), dtype=np.int64)
 
     @classmethod
     def deserialize(cls, tensor: npt.ArrayLike) -> CollectiveFingerPrint:
@@ -98,9 +93,21 @@ class CollectiveFingerPrint:
 _BY_TAG = {f.metadata["tag"]: (f.name, f.metadata["codec"], f.default) for f in fields(CollectiveFingerPrint)}
 
 
+def _words(fingerprint: CollectiveFingerPrint) -> list[int]:
+    words = [MAGIC, VERSION, 0]
+    for tag, (name, codec, default) in _BY_TAG.items():
+        if (value := getattr(fingerprint, name)) != default:
+            payload = codec.write(value)
+            words += (tag, len(payload))
+            words += payload
+    words[2] = len(words)
+    return words
+
+
 def to_bytes(fingerprint: CollectiveFingerPrint) -> bytes:
     """Return the serialized tensor's memory, little-endian."""
-    return fingerprint.serialize().astype("<i8", copy=False).tobytes()
+    words = _words(fingerprint)
+    return struct.pack(f"<{len(words)}q", *words)
 
 
 @lru_cache(maxsize=512)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rankcheck.fingerprint.model import ANY_SIZE, CollectiveFingerPrint, Shape, SplitRanks, Splits
@@ -34,8 +34,7 @@ class BufferRules:
     one_dtype_in_all_to_all: bool = False  # even on a rank that sends nothing to some peer
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     """A call's arguments, in no library's terms."""
 
     rank: int  # within the group
@@ -46,12 +45,12 @@ class Arguments:
     reduce_op: str | None = None
     send_splits: Sequence[int] = ()
     receive_splits: Sequence[int] = ()
-    backend: BufferRules = field(default_factory=BufferRules)
+    backend: BufferRules = BufferRules()
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> str:
     """Name the order in which dimensions lie in memory. Those of size 1 have no place in it."""
-    if 0 in shape:
+    if len(shape) < 2 or 0 in shape:
         return CONTIGUOUS
     steps = [stride for size, stride in zip(shape, strides) if size != 1]
     order = sorted(range(len(steps)), key=lambda dimension: -steps[dimension])
@@ -77,12 +76,14 @@ def describe_split(rank: int, part: Sequence[int], parts: Sequence[Sequence[int]
 
 def _parts(op: str, call: Arguments, raw: Sequence[TensorMeta], **more: Any) -> CollectiveFingerPrint:
     """Describe this rank's own tensors. `raw` are those whose memory the backend moves as it lies."""
+    shapes, dtypes, devices, _ = zip(*call.tensors) if call.tensors else ((), (), (), ())
+    layouts = tuple([tensor.layout for tensor in raw]) or (CONTIGUOUS,) * len(shapes)
     values: dict[str, Any] = {
-        "tensors": len(call.tensors),
-        "shapes": tuple(tensor.shape for tensor in call.tensors),
-        "dtypes": tuple(tensor.dtype for tensor in call.tensors),
-        "devices": tuple(tensor.device for tensor in call.tensors),
-        "layouts": tuple(tensor.layout for tensor in raw) or (CONTIGUOUS,) * len(call.tensors),
+        "tensors": len(shapes),
+        "shapes": shapes,
+        "dtypes": dtypes,
+        "devices": devices,
+        "layouts": layouts,
     }
     return CollectiveFingerPrint(op=op, root=call.root, reduce_op=call.reduce_op, **(values | more))
 

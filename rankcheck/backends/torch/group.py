@@ -63,7 +63,7 @@ class TorchGroup(CheckedGroup):
 
     def _describe(self, op: Op, arguments: Sequence[Any], style: str) -> Request | None:
         """Return None for a call that is not to be checked, such as one that the backend will refuse."""
-        named, members = op.by_name(arguments), self.group.members
+        members = self.group.members
         local = read_call(op, arguments, self.group.position, len(members))
         own, whole, peer = local.own, local.whole, local.peer
         tensors = own or [tensor for argument in arguments for tensor in flat(argument)]
@@ -87,7 +87,7 @@ class TorchGroup(CheckedGroup):
         )
         on_device = device != "cpu" and traits.queues_on_device
         monitored = op.form == MONITORED_BARRIER
-        synchronous = style == "blocking" or named.get("async_op") is False or monitored
+        synchronous = style == "blocking" or not local.async_op or monitored
         moves_nothing = bool(own) and not op.is_transfer and not any(t.numel() for t in (*own, *whole))
         if not synchronous or moves_nothing:
             manner = ASYNC
@@ -102,7 +102,6 @@ class TorchGroup(CheckedGroup):
                 self.streams.device = tensors[0].device
             if traits.orders_launches:
                 communicator = self._communicator(backend, self.streams, peer if style != "batched" else None)
-        milliseconds = named.get("timeout") or -1
         return Request(
             describe_call(op.form, call),
             call.rank,
@@ -113,7 +112,7 @@ class TorchGroup(CheckedGroup):
             group_peer=peer,
             communicator=communicator,
             tag=local.tag if traits.uses_tags else 0,
-            timeout=milliseconds / 1000 if milliseconds > 0 else None,
+            timeout=local.timeout_ms / 1000 if local.timeout_ms > 0 else None,
             may_hold=style != "batched" and not monitored,  # a hold would eat into the barrier's own timeout
         )
 

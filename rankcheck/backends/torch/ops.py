@@ -43,6 +43,7 @@ _FORMS = {
     "recv_any_source_": _Form("recv", "tensors"),
 }
 _PLAIN_ARGUMENTS = ("root_rank", "root_tensor", "src", "dst", "tag", "async_op", "timeout")
+_REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _SPLIT_ARGUMENTS = ("input_split_sizes", "output_split_sizes")
 
 
@@ -107,7 +108,7 @@ def meta(tensor: Any) -> TensorMeta:
 
 def reduce_op_name(boxed: Any) -> str:
     code = reduce_op_code(boxed)
-    return next((n.lower() for n, op in dist.ReduceOp.RedOpType.__members__.items() if op.value == code), str(code))
+    return _REDUCE_OPS.get(code) or str(code)
 
 
 def work_of(result: Any) -> Any:

@@ -37,6 +37,8 @@ class LocalCall(NamedTuple):
     reduce_op: str | None = None
     send_splits: Sequence[int] = ()
     receive_splits: Sequence[int] = ()
+    async_op: bool = True
+    timeout_ms: int = -1
 
 
 def read_call(op: Op, arguments: Sequence[Any], rank: int, size: int) -> LocalCall:
@@ -53,6 +55,8 @@ def read_call(op: Op, arguments: Sequence[Any], rank: int, size: int) -> LocalCa
         reduce_op=None if op.reduce_op is None else reduce_op_name(arguments[op.reduce_op]),
         send_splits=named.get("input_split_sizes", ()),
         receive_splits=named.get("output_split_sizes", ()),
+        async_op=named.get("async_op") is not False,
+        timeout_ms=named.get("timeout") or -1,
     )
 
 
