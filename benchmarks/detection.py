@@ -8,9 +8,11 @@ import time
 from benchmarks.figures import Figure
 from benchmarks.launch import answer, launch, turns
 
+AFTER_REPEATS = "mismatch after 300 repeated async calls"
 CASES = [
     ("killed", "strict", 1), ("exited", "strict", 1), ("deadlock", "strict", 3),
     ("killed", "watch", 1), ("deadlock", "watch", 2), ("mismatch", "watch", 2),
+    (AFTER_REPEATS, "strict", 2), (AFTER_REPEATS, "watch", 2),
 ]  # fmt: skip
 
 
@@ -28,6 +30,12 @@ def rank_main(fault: str) -> None:
         dist.barrier()
         answer(100 * (time.process_time() - used) / (time.perf_counter() - began))
         input()
+    if fault == AFTER_REPEATS:
+        for call in range(400):
+            if call == 300:
+                answer(time.time())
+            dtype = torch.int32 if (rank, call) == (2, 300) else torch.float32
+            dist.all_reduce(torch.ones(2, dtype=dtype), async_op=True).wait()
     answer(time.time())
     if fault == "deadlock":
         dist.recv(torch.zeros(1), (rank + 1) % 3)

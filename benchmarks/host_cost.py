@@ -2,6 +2,9 @@
 
 A GPU backend returns once a call is queued, so this is what checking costs there. The backend moves no data, the
 calls come from 40 frames deep, and the time is the whole process's, background threads included.
+
+That backend's handles have a `wait` of their own, which rankcheck does not see. The "waited" pattern calls `Work.wait`,
+as the handles of Gloo and NCCL do.
 """
 
 import itertools
@@ -14,7 +17,12 @@ from benchmarks.figures import Figure
 from benchmarks.launch import answer, in_turns, turns
 
 CALLS, DEPTH = 500, 40
-PATTERNS = {"repeated": "a repeated call", "logging": "a logging call every 50 steps", "changing": "no call repeats"}
+PATTERNS = {
+    "repeated": "a repeated call",
+    "waited": "a repeated call and its wait",
+    "logging": "a logging call every 50 steps",
+    "changing": "no call repeats",
+}
 TARGETS = {"strict": 3.5, "watch": 3.0}
 
 
@@ -36,7 +44,8 @@ def rank_main(pattern: str) -> None:
         if depth:
             return burst(depth - 1)
         for number, tensor in calls:
-            dist.all_reduce(tensor, async_op=True).wait()
+            work = dist.all_reduce(tensor, async_op=True)
+            dist.Work.wait(work) if pattern == "waited" else work.wait()
             if pattern == "logging" and number % (50 * 8) == 0:
                 dist.all_reduce(memory[:1], async_op=True).wait()
         return None
@@ -51,7 +60,7 @@ def rank_main(pattern: str) -> None:
 
 def measure() -> list[Figure]:
     figures = []
-    for pattern, size in (("repeated", 2), ("repeated", 8), ("logging", 2), ("changing", 2)):
+    for pattern, size in (("repeated", 2), ("repeated", 8), ("waited", 2), ("logging", 2), ("changing", 2)):
         runs = in_turns(__name__, [pattern], size, ["unchecked", "forwarding hook", *TARGETS], 14)
         bare, hook, *checked = (times[2:] for times in runs.values())
         what, floor = f"{PATTERNS[pattern]}, {size} ranks", statistics.median(hook) - statistics.median(bare)
