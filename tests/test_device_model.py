@@ -150,6 +150,13 @@ def test_case(case, mode):
         assert all(time - job.backend.adapters[0].began[0] < PROMPT for time, _ in job.reports.values())
 
 
+@pytest.mark.parametrize("elements", [SMALL, SMALL + 1])
+def test_a_send_whose_rank_has_left_is_compared_by_its_late_peer(elements, capsys):
+    job = simulate(connected([send(1, SMALL)], [("pause", 7), recv(0, elements)]), "strict")
+    assert (job.report and job.report.kind) == (None if elements == SMALL else "mismatch")
+    assert "not compared" not in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 10_000, 1000))
 def test_ten_thousand_random_device_programs(first):

@@ -422,7 +422,9 @@ class Engine:
             self._log.move(call, EXPIRE)
 
     def tally(self) -> Tally:
-        uncompared = self._collectives.dropped + sum(call.completed for call in self._log.open.values())
+        # Ranks that have yet to come to a call have this rank's word of it, and compare it themselves.
+        departed, ended = self._roster.departed(), (call for call in self._log.open.values() if call.completed)
+        uncompared = self._collectives.dropped + sum(not departed.isdisjoint(call.other_side) for call in ended)
         broken = any(group.broken_by for group in self._groups)
         stuck = broken and self._verdicts.may_have_left_a_call_stuck()
         return Tally(self._log.serial, uncompared, self._groups.calls_by_group(), broken, stuck)

@@ -117,8 +117,7 @@ class Watchdog:
 
     def _first_look(self, call: Call) -> float:
         departed = self._roster.departed()
-        needed = call.group.members if call.peer is None else (call.peer,)
-        return _FIRST_LOOK_AFTER_A_DEPARTURE if departed and not departed.isdisjoint(needed) else _FIRST_LOOK
+        return _FIRST_LOOK_AFTER_A_DEPARTURE if departed and not departed.isdisjoint(call.other_side) else _FIRST_LOOK
 
     def _nudge_again(self) -> None:
         if nudged := self._nudged:

@@ -161,6 +161,11 @@ class Call:
         return self.own_timeout or self.request.timeout or self.group.timeout()
 
     @property
+    def other_side(self) -> Sequence[int]:
+        """The ranks that it may need: its peer, or else its group's members."""
+        return self.group.members if self.peer is None else (self.peer,)
+
+    @property
     def must_be_matched(self) -> bool:
         """A posted receive, or a group that connects lazily, may rightly stay unmatched for hours."""
         request = self.request
