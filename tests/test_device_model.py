@@ -87,6 +87,11 @@ def test_random_device_programs(first):
     assert check(range(first, first + 150)).keys() >= {"completes", "mismatch", "missing", "deadlock"}
 
 
+def test_rare_device_programs():
+    """A lost farewell, a second deadlock, and a held barrier behind a stuck broadcast."""
+    assert check([3036, 3418, 7129]) == {"missing": 1, "deadlock": 2}
+
+
 def send(peer, size, handle=None, group=0):
     return "send", group, peer, size, handle
 

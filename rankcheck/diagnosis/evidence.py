@@ -110,10 +110,21 @@ class Evidence:
         if not (launch := posted.call.launch) or not launch.connects:
             return ()
         if (key := (launch.communicator, 0)) not in self._absent:
-            self._absent[key] = tuple(
-                r for r in from_spans(launch.connects) if not self.has_made(r, launch.communicator, 1)
-            )
+            members = from_spans(launch.connects)
+            lacking = tuple(rank for rank in members if not self.has_made(rank, launch.communicator, 1))
+            # A rank that left no state may have connected first. It has, if any member got past connecting.
+            if any(self._is_past_connecting(rank, launch.communicator) for rank in members):
+                lacking = tuple(rank for rank in lacking if rank in self.states)
+            self._absent[key] = lacking
         return self._absent[key]
+
+    def _is_past_connecting(self, rank: int, communicator: int) -> bool:
+        if not self.has_made(rank, communicator, 1):
+            return False
+        state = self.states[rank]
+        launches = (call.launch for call in (*state.calls, *state.queue) if call.launch)
+        is_connecting = any(launch.connects and launch.communicator == communicator for launch in launches)
+        return not is_connecting and not (state.ending and (state.ending.exception or state.ending.ours))
 
     def has_made(self, rank: int, channel: int, sequence: int) -> bool:
         return rank in self.states and self.states[rank].counts.get(channel, 0) >= sequence

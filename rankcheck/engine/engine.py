@@ -273,10 +273,13 @@ class Engine:
     def drop_launch(self, launch: Launch) -> None:
         self._launches.drop(launch)
 
-    def drain(self, thread: int, everything: bool) -> None:
-        """Note that a thread waits for the launches: for `everything`, or for those that a stream waits for."""
-        self._launches.drain(thread, everything)
+    def drain(self, thread: int, everything: bool, group: Group | None) -> None:
+        """Note that a thread waits for the launches of one group or all: for `everything`, or what a stream does."""
+        self._launches.drain(thread, everything, group)
         self._launches.tick()
+
+    def stop_draining(self) -> None:
+        self._launches.stop_draining()
 
     def is_device_busy(self) -> bool:
         return self._launches.is_busy()
@@ -411,7 +414,6 @@ class Engine:
 
     def begin_leaving(self, ending: Ending) -> None:
         self._roster.own_ending = ending
-        self._launches.draining_thread = 0
         self._report()
 
     def release_all(self) -> None:

@@ -37,6 +37,7 @@ class Launches:
     def __init__(self, context: Context, log: CallLog) -> None:
         self.draining_thread = 0  # it waits for them, as it leaves
         self._drains_all = False
+        self._drained_group: Group | None = None  # the only one that it waits for
         self._context = context
         self._log = log
         self._pending: dict[int, Launch] = {}  # by serial, oldest first
@@ -82,8 +83,14 @@ class Launches:
             for table in (self._last, *self._awaited.values()):
                 table.pop(counter.id, None)
 
-    def drain(self, thread: int, everything: bool) -> None:
-        self.draining_thread, self._drains_all, self._asked_up_to = thread, everything, 0
+    def drain(self, thread: int, everything: bool, group: Group | None) -> None:
+        self.draining_thread, self._drains_all, self._drained_group, self._asked_up_to = thread, everything, group, 0
+
+    def stop_draining(self) -> None:
+        self.draining_thread, self._drains_all, self._drained_group = 0, False, None
+
+    def is_in_drain(self, launch: Launch) -> bool:
+        return self._drained_group in (None, launch.calls[0].group)
 
     def calls(self) -> Iterator[Call]:
         return (call for launch in self._pending.values() for call in launch.calls)
@@ -94,7 +101,11 @@ class Launches:
         return next((launch for launch in asked if self._matters(launch) and _is_unfinished(launch)), None)
 
     def is_busy(self) -> bool:
-        return self._newest() > self._asked_up_to or self.unfinished() is not None
+        """Say whether the draining thread has to wait longer."""
+        return any(
+            launch.serial > self._asked_up_to or (self._matters(launch) and _is_unfinished(launch))
+            for launch in filter(self.is_in_drain, self._pending.values())
+        )
 
     def tick(self) -> None:
         if self._pending and not self._is_asking:
@@ -124,7 +135,7 @@ class Launches:
         """Return the launches worth telling of. One that is left out is replaced by an earlier one that is not."""
         needed = {launch.serial for launch in self.awaited_by(DEFAULT_STREAM)}
         for launch in reversed(self._pending.values()):
-            if launch.serial in needed or launch.awaited or self._drains_all:
+            if launch.serial in needed or self._is_awaited(launch):
                 needed.update((launch.serial, launch.previous, *launch.after))
         shown, seen, counts = [], set[Hashable](), Counter[int]()
         stand_ins: dict[int, int] = {}
@@ -151,7 +162,10 @@ class Launches:
 
     def _matters(self, launch: Launch) -> bool:
         """A receive that nothing waits for may rightly stay posted."""
-        return launch.awaited or self._drains_all or self._host_waits_for_all or not launch.calls[0].request.is_transfer
+        return self._is_awaited(launch) or self._host_waits_for_all or not launch.calls[0].request.is_transfer
+
+    def _is_awaited(self, launch: Launch) -> bool:
+        return launch.awaited or (self._drains_all and self.is_in_drain(launch))
 
     def _look_at_host(self) -> None:
         """A host that synchronizes with the whole device waits for launches that no stream does."""

@@ -69,7 +69,7 @@ class Snapshots:
             channel for group in groups for channel in (*group.channels.values(), *group.communicators.values())
         )
         draining = self._launches.draining_thread
-        needed = tuple(record.serial for _, record in shown if record.is_needed)
+        needed = tuple(record.serial for each, record in shown if record.is_needed and self._launches.is_in_drain(each))
         state = RankState(
             rank=roster.rank,
             serial=log.serial,

@@ -31,7 +31,7 @@ from rankcheck.model import (
     Site,
     stable_hash,
 )
-from rankcheck.wrapper.device_calls import DeviceCalls
+from rankcheck.wrapper.device_calls import DeviceCalls, drain
 from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, TICK_SECONDS, HeldCall, Session
 
 _Result = TypeVar("_Result")
@@ -207,6 +207,12 @@ class CheckedGroup:
         if call and blocks:
             self.completed(call)
         return result
+
+    def drain(self) -> None:
+        """Wait for this group's calls on devices, as destroying it is about to."""
+        if self.group.communicators and self.group.checked:
+            with self.session.guard():
+                drain(self.session, destroys=True, group=self.group)
 
     def end(self, how: str, error: BaseException | None = None) -> None:
         """Note that this rank has "destroyed" or "unwrapped" the group."""

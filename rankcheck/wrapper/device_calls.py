@@ -2,12 +2,36 @@
 
 from __future__ import annotations
 
+from threading import get_ident
 from typing import TYPE_CHECKING
 
-from rankcheck.model import ASYNC, Call, Communicator, Launch, Mark
+from rankcheck.model import ASYNC, Call, Communicator, Group, Launch, Mark
 
 if TYPE_CHECKING:
     from rankcheck.wrapper.session import Session
+
+_LONGEST_DRAIN = 600.0  # NCCL's default timeout; after it the backend's own shut-down does the waiting
+_DRAIN_AT_EXIT = 8.0  # unchecked, an exit waits for no launch, so this is only for a report on one to come
+
+
+def drain(session: Session, destroys: bool, group: Group | None = None) -> bool:
+    """Wait for the launches of one group or all, as the backend's shut-down would, but where a hang is seen.
+
+    Say whether they have ended.
+    """
+    engine = session.engine
+    with session.locked():
+        engine.drain(get_ident(), destroys, group)
+    try:
+        session.wait_while(
+            lambda: engine.is_device_busy() and not (engine.off or engine.tally().has_broken_group),
+            _LONGEST_DRAIN if destroys else _DRAIN_AT_EXIT,
+        )
+    finally:
+        with session.lock:
+            is_busy = engine.is_device_busy()
+            engine.stop_draining()
+    return not is_busy
 
 
 class DeviceCalls:

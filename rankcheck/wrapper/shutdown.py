@@ -12,7 +12,6 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from threading import get_ident
 from typing import Any
 
 from rankcheck._console import say
@@ -20,13 +19,13 @@ from rankcheck.capture import describe_ending, is_waiting_to_exit, module_of, wa
 from rankcheck.engine import Engine
 from rankcheck.model import DISPUTED, Ending, Observer
 from rankcheck.report import Report
+from rankcheck.wrapper.device_calls import drain
 from rankcheck.wrapper.outcomes import note_outcome
 from rankcheck.wrapper.process import exit_now
 from rankcheck.wrapper.session import BACKEND_ERROR_SECONDS, Session
 
 _SETTLE_SECONDS = 2.0  # for the last calls to be compared; then they are counted as not compared
 _VERDICT_SECONDS = 8.0  # for the report on a disputed call, which may wait 3 s for a late rank
-_LONGEST_DRAIN = 600.0  # NCCL's default timeout; after it the backend's own shut-down does the waiting
 _LINGER_SECONDS = 1.0  # for the others to report that this rank is missing
 _LAST_RESORT_SECONDS = 20.0  # for Python to shut down while a call may be stuck; then a signal ends it
 _LAST_HANDLERS = (("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap"))
@@ -84,15 +83,8 @@ def _take_leave(session: Session, ending: Ending) -> None:
         return any(peer not in engine.said_farewell() for peer in session.mailbox.connected())
 
     if not ending.exception:
-        # Destroying a group waits for its launches, for as long as their timeouts allow.
-        destroys = ending.how == "destroyed"
-        with session.locked():
-            engine.drain(get_ident(), everything=destroys)
-        session.wait_while(
-            lambda: engine.is_device_busy() and not (engine.off or engine.tally().has_broken_group),
-            _LONGEST_DRAIN if destroys else _VERDICT_SECONDS,
-        )
-        if engine.pending_error:  # it raises as it leaves, and its launches are given up
+        gives_up = not drain(session, destroys=ending.how == "destroyed") and engine.tally().has_broken_group
+        if gives_up or engine.pending_error:  # so a peer must not count on its launches
             ending = replace(ending, ours=True)
     for observer in () if ending.exception else session.observers.all:
         observer.leaving()

@@ -52,6 +52,17 @@ def stage_leaves_before_its_first_send(rank, device):
         dist.recv(large(), 0)  # <-
 
 
+@hang("missing", [0])
+def stage_leaves_while_its_peer_destroys_their_group(rank, device):
+    stages = dist.new_group()
+    dist.barrier(stages)
+    for source in range(2):
+        (dist.send if rank == source else dist.recv)(small(1), 1 - rank, stages)
+    if rank == 1:
+        dist.recv(large(), 0, stages)  # <-
+    dist.destroy_process_group()
+
+
 @hang("deadlock")
 def both_stages_receive_first_in_batches(rank, device):
     dist.barrier()

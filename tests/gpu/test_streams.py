@@ -160,6 +160,24 @@ def test_a_host_sets_another_stream_and_waits_for_it_before_it_makes_the_missing
     assert job.codes == [0, 0] and job.report is None, job.output
 
 
+def test_a_group_is_destroyed_while_a_receive_on_another_waits_for_a_later_send(on_devices):
+    def program(rank, device):
+        done, forth_and_back, loss, received = dist.new_group(), [dist.new_group() for _ in "ab"], small(1), large()
+        for source, group in enumerate(forth_and_back):
+            (dist.send if rank == source else dist.recv)(loss, 1 - rank, group)
+        dist.barrier(done)
+        with torch.Stream(device):
+            dist.recv(received, 1 - rank, forth_and_back[1 - rank])
+        compute(3.5)
+        dist.all_reduce(loss, group=done)
+        dist.destroy_process_group(done)
+        dist.send(large().fill_(rank), 1 - rank, forth_and_back[rank])
+        torch.accelerator.synchronize()
+        assert received[0].item() == 1 - rank
+
+    on_devices(program, on_gloo=False).assert_clean()
+
+
 def test_a_slow_device_is_named_and_the_job_goes_on(on_devices):
     def program(rank, device):
         loss = small(1)

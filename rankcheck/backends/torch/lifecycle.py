@@ -255,6 +255,8 @@ def _release(inner: Any, how: str) -> None:
 
 def _before_shutdown(inner: Any) -> None:
     group = hook.checked.get(id(inner))
+    if group and inner is not dist.group.WORLD and sys.exc_info()[1] is None:
+        group.drain()
     pending_error = _retire(inner, patient=True)
     waits = (
         any(traits_of(backend).shutdown_waits for backend in internals.backend_names(inner).values())
@@ -269,7 +271,7 @@ def _before_shutdown(inner: Any) -> None:
 
 def _before_abort(inner: Any) -> None:
     # Torch aborts inside an open NCCL batch, so this must neither wait nor raise.
-    if world := _state.world:
+    if (world := _state.world) and id(inner) in hook.checked:  # so not when `_before_shutdown` aborts it
         with world.session.locked() as engine:
             engine.waive()
     _retire(inner, patient=False)

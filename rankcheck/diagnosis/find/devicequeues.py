@@ -33,7 +33,10 @@ class DeviceQueues:
             self.batches.setdefault((rank, launch.serial), []).append(posted)
             self._by_channel.setdefault((rank, posted.call.channel), []).append(posted.call)
             self._last[rank, launch.communicator] = launch.serial
-        self._held = {(rank, call.channel) for rank, call in evidence.calls() if not (call.launch or call.completed)}
+        self._first_held: dict[tuple[int, int], int] = {}  # by rank and channel: a call that is not launched yet
+        for rank, call in evidence.calls():
+            if not (call.launch or call.completed):
+                self._first_held.setdefault((rank, call.channel), call.sequence)
 
     def last(self, rank: int, communicator: int) -> int | None:
         return self._last.get((rank, communicator))
@@ -94,7 +97,8 @@ class DeviceQueues:
         made = evidence.states[rank].counts.get(call.channel, 0)
         if sequence == call.sequence:
             return nodes
-        if (rank, call.channel) in self._held or 0 < sequence < made:  # one that its queue does not show
+        is_held = self._first_held.get((rank, call.channel), math.inf) <= call.sequence
+        if is_held or 0 < sequence < made:  # one that its queue does not show
             return [*nodes, UNKNOWN]
         return nodes if made >= call.sequence else [*nodes, Node(Step.PART_STARTS, rank, launch_of(call).communicator)]
 
