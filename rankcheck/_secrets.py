@@ -10,37 +10,53 @@ from typing import Any
 
 MASK = "<masked>"
 _WORDS = (
-    r"secret|passw|passphrase|pwd|credential|cookie|bearer|authoriz|(?<![a-z])(?:auth|pass|pin|dsn)(?![a-z])"
-    r"|(?:api|access|private|secret|signing|license|ssh|wandb|aws|openai|hf)[_-]?key"
+    r"secret|passw|passphrase|pwd|credential|cookie|bearer|authoriz|(?<![a-z])(?:dsn|pin)(?![a-z]|[_-]mem)"
+    r"|(?:api|access|account|private|encryption|signing|license|ssh|wandb|aws|openai|hf)[ ._-]?key"
 )
-_TEXT_WORDS = r"token(?!s|iz)|session_?id"  # as numbers, these are counts and ids
+# A model's tokens are no secrets: pad_token, token_ids.
+_SPECIAL = "".join(f"(?<!{word}[_-])" for word in "bos eos pad unk sep cls mask next num per".split())
+# As numbers, these are counts, ids and flags.
+_TEXT_WORDS = rf"{_SPECIAL}token(?!s|iz|[_-](?:id|type|count|len))|session_?id|(?<![a-z])(?:auth|pass)(?![a-z])"
 _NAME = re.compile(_WORDS, re.IGNORECASE)
 _TEXT_NAME = re.compile(rf"{_TEXT_WORDS}|(?:^|_)key$", re.IGNORECASE)
 _VALUE = re.compile(
-    r"\b(?:hf_|sk-|sk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|ASIA|AIza|eyJ)[\w.\-/+=]{8,}"
+    r"\b(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AIza|eyJ)[\w.\-/+=]{8,}"
+    r"|\bA[KS]IA[A-Z0-9]{16}\b"
+    # Names start like these too, but have no run so long, nor a capital before a digit: hf_generate, sk-learn.
+    r"|\b(?:hf_|sk[-_])(?=[\w-]{0,200}?(?:[A-Za-z0-9]{16}|[A-Z]\d))[\w-]{12,}"
     r"|(?<=://)(?:[^/\s@:]*:\S+|[^/\s@]+)(?=@)"
+    r"|(?:(?<=hooks\.slack\.com/)|(?<=/api/webhooks/))[\w/-]+"
     r"|-----BEGIN.*?(?:-----END[ A-Z]*-----|\Z)"
     r"|(?<=[Bb]earer )[^\s\"']+"
-    r"|\b(?=[A-Za-z+]*\d)(?=\d*[A-Za-z])[A-Za-z0-9+]{32,}={0,2}",
+    r"|\b(?=[A-Za-z+]*\d)(?=\d*[A-Za-z])(?P<run>[A-Za-z0-9+]{32,})={0,2}",
     re.DOTALL,
 )
+_CAPITALISED_WORD = re.compile(r"[A-Z](?=[a-z]{0,3}[aeiouy])[a-z]{2,}")
+_SHARE_OF_WORDS = 0.8  # of a class's name; hardly any random key reaches it
 _KEY = rf"(?:{_WORDS}|{_TEXT_WORDS}|signature)"
-_QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""
-# A bare word. A call, a subscript or a constant is code, which the reader needs.
-_BARE = r"""(?!(?:True|False|None)\b|[\w.]*[(\[])[^\s&"'(),=][^\s&"'(),]*"""
+_QUOTED = r"""(?:[bfr]?(?:"[^"\n]*"|'[^'\n]*')|\\"[^"\n]*")"""
+# A bare word. A call, a subscript, a type or a constant is code, which the reader needs.
+_BARE = r"""(?!(?:True|False|None|str)\b|[\w.]*[(\[])[^\s&"'(),=][^\s&"'(),]*"""
+_OPTION = rf"--?(?:[\w-]{{0,40}}?{_KEY}(?:ord|d|s)?|(?:[\w-]{{0,40}}[_-])?key)"
 # In each, the first group is what introduces the secret.
 _INTRODUCED = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(authorization[\"']?: *(?:basic|token|bearer) +)[^\s\"']+",
-        rf"""({_KEY}\w{{0,40}}["']?\]? *[=:] *){_QUOTED}""",
-        rf"({_KEY}\w{{0,40}}=|{_KEY}(?:_\w{{1,40}}|ord|d|ation)?: *(?!(?:bearer|basic|token) ))(?:{_BARE})",
-        rf"""((?<![a-z])key["']? *[=:] *){_QUOTED}""",
-        rf"((?<![a-z])key=)(?=\S*\d){_BARE}",
+        rf"""({_KEY}\w{{0,40}}(?:\\?["']\]?|: *[\w\[\] |]{{1,30}}?)? *[=:] *){_QUOTED}""",
+        rf"({_KEY}\w{{0,40}}=|{_KEY}(?:_\w{{1,40}}|ord|d|ation)?: *(?!(?:bearer|basic|token) )|password = ){_BARE}",
+        rf"""((?<![a-z])key["']? *= *|(?<![a-z])(?<![a-z] )key["']? *: *){_QUOTED}""",  # not "Missing key: 'bias'"
+        rf"((?<![a-z])key=)(?=[^\s,)]{{6}})(?=\S*\d){_BARE}",
         r"""([?&;](?:[\w-]{0,40}(?:key|sig))=)[^\s&"']+""",
-        rf"((?<!\S)--?(?:[\w-]{{0,40}}?{_KEY}(?:ord|d|s)?|[\w-]{{0,40}}key)(?: +|=))(?!-)(?:{_QUOTED}|\S+)",
+        rf"((?<!\S){_OPTION}(?: +|=))(?!-)(?:{_QUOTED}|\S+)",
+        # A list of arguments, as in CalledProcessError; a variable's default; a user with a password.
+        rf"""(["']{_OPTION}["'], *|(?:getenv|get|setdefault)\(["']\w{{0,40}}?{_KEY}\w{{0,40}}["'], *"""
+        rf"""|auth *= *\({_QUOTED}, *){_QUOTED}""",
     )
 ]
+# Each of those needs a sign and a hint. A label is scrubbed on its way into a call, so most text must stop here.
+_SIGN = re.compile(r"[=:,-]")
+_HINT = re.compile(r"secret|pass|pwd|credential|cookie|bearer|auth|dsn|pin|key|token|session|sig")
 # A hash in one of these is a name, and no secret.
 _LEFT_ALONE = ("file", "short_file", "place", "path", "host", "job", "id", "group")
 
@@ -50,9 +66,17 @@ def is_secret_name(name: str, holds_text: bool) -> bool:
 
 
 def scrub(text: str) -> str:
-    for pattern in _INTRODUCED:
-        text = pattern.sub(rf"\1{MASK}", text)
-    return _VALUE.sub(MASK, text)
+    if _SIGN.search(text) and _HINT.search(text.lower()):
+        for pattern in _INTRODUCED:
+            text = pattern.sub(rf"\1{MASK}", text)
+    return _VALUE.sub(_mask_unless_a_name, text)
+
+
+def _mask_unless_a_name(match: re.Match[str]) -> str:
+    """Spare a long name with a digit in it, such as Qwen2ForSequenceClassificationHead."""
+    run = match["run"] or ""
+    in_words = sum(map(len, _CAPITALISED_WORD.findall(run)))
+    return match[0] if in_words > _SHARE_OF_WORDS * len(run) else MASK
 
 
 def scrub_fields(record: Any, *skipped: str) -> dict[str, Any]:

@@ -29,6 +29,18 @@ from rankcheck.report import Activity, Cause, render_page
         "Authorization: Bearer hunter2",
         "key = 'hunter2'",
         "load key=hunter2",
+        "password = hunter2",
+        "password: str = 'hunter2'",
+        "login(password=b'hunter2')",
+        "os.getenv('HF_TOKEN', 'hunter2')",
+        "get(url, auth=('bob', 'hunter2'))",
+        "Command '['fetch', '--password', 'hunter2']' returned 1",
+        r'{\"password\": \"hunter2\"}',
+        "AccountName=a;AccountKey=hunter2",
+        "https://hooks.slack.com/services/T0/B0/hunter2",
+        "hf_" + "hunter2" * 5,
+        "sk-proj-a_b-" + "hunter2" * 5,
+        "Zq" + "hunter2" * 5,
         "-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----",
     ],
 )
@@ -48,6 +60,13 @@ def test_masks(text):
         "train.py --max-tokens 512 --tokenizer gpt2 --pin-memory yes",
         "KeyError: 'weights'",
         "at auth.py:12",
+        "at hf_trainer.py:12 in hf_generate",
+        "train.py --config hf_configs/llama3_8b.yaml --model sk-learn-baseline --monkey 1",
+        "for name in ASIAN_LANGUAGES:",
+        "Wav2Vec2ConformerForAudioFrameClassification.forward",
+        "generate(eos_token_id=2, pad_token='<pad>', token_ids=batch.ids)",
+        "attend(query=q1, key=k1, value=v1)",
+        "Missing key: 'encoder.weight'",
         "https://example.com:8080/data?page=1",
     ],
 )
@@ -57,6 +76,11 @@ def test_leaves_ordinary_text(text):
 
 def test_a_variable_named_key_is_secret_only_as_text():
     assert is_secret_name("key", True) and not is_secret_name("key", False) and not is_secret_name("monkey", True)
+
+
+def test_a_flag_is_not_secret_for_a_word_in_its_name():
+    assert not any(is_secret_name(name, False) for name in ("first_pass", "pin_memory", "use_auth"))
+    assert is_secret_name("db_pass", True) and is_secret_name("pin", False)
 
 
 def test_every_view_of_a_report_is_masked_and_its_paths_are_not():
