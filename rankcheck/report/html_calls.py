@@ -60,11 +60,14 @@ def _table(
     heads = ["&hellip;" if n is None else f"call {n}" if paired else f"{-n} before" if n else "last" for n in columns]
     # Where the columns are no rounds, what became of a rank has a column of its own.
     suspects = set(report.suspects) if not paired and 0 in numbers and report.departure else set()
+    described = {rank for activity in report.activities for rank in activity.ranks}.intersection(report.suspects)
     yield '<div class="scroll"><table><thead><tr><td></td>'
     yield "".join(f'<th scope="col">{head}</th>' for head in heads + ["then"] * bool(suspects)) + "</tr></thead><tbody>"
     for row in rows:
         cells: dict[int | None, str] = {cell.column: _cell(cell, tints) for cell in row.cells}
-        if fault is not None and fault not in cells:
+        # A suspect's host may have made the call while its device is stuck earlier. That must not look healthy.
+        unmarked = not any(cell.column == fault and cell.mark for cell in row.cells)
+        if fault is not None and (fault not in cells or (unmarked and described.issuperset(row.ranks))):
             cells[fault] = _absence(report, row)
         line = "".join(cells.get(n, "<td></td>") for n in columns)
         line += "" if suspects.isdisjoint(row.ranks) else _absence(report, row)

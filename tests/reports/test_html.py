@@ -115,3 +115,9 @@ def test_the_command_writes_one_page_that_needs_nothing_else(cli, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert page == cli("report", FORMAT_1 / "traces", "--html").out and "parted here" in page
     assert not re.search(r"<script|<link|src=|href=|@import", page)
+
+
+def test_a_suspect_that_has_queued_the_call_does_not_look_healthy():
+    rows = (Row((0,), (Cell(1, "barrier", "", "fault"),)), Row((1,), (Cell(1, "barrier", ""),)))
+    report = Report("timeout", "", suspects=(1,), activities=(Activity((1,), "its device stopped"),), timeline=rows)
+    assert '<td class="absent"><b>its device stopped</b>' in render_page(report)
