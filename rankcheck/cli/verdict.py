@@ -45,7 +45,10 @@ def judge(result: Result, timeout: float) -> Verdict:
         reason = report.headline + ("" if report.departure == "raised" else "".join(statuses))
         return Verdict(Exit.FAILED, "program failed", reason, tuple(result.reports), where)
     if (result.failures or result.restart_prevented) and (departures := result.outcomes.departures()):
-        return Verdict(Exit.FAILED, "program failed", departures[-1].headline, (departures[-1],))
+        last = departures[-1]
+        # To its peers a rank that calls os._exit looks killed. Its exit status says more.
+        if last.departure != "killed" or not own_failures.keys() & last.suspects:
+            return Verdict(Exit.FAILED, "program failed", last.headline, (last,))
     if result.overdue:
         return Verdict(Exit.TIMEOUT, "timeout", f"the job was still running after {timeout:g} s", details=where)
     for rank, status in result.failures.items():
