@@ -10,7 +10,10 @@ import time
 
 import pytest
 
+from rankcheck import Report
+from rankcheck._launch import Outcomes, Result
 from rankcheck.cli import main
+from rankcheck.cli.verdict import judge
 from tests.ci.conftest import until
 from tests.jobs import clean_environment, free_port, write_program
 
@@ -117,6 +120,13 @@ def test_recording_a_departure_ends_nobody(start, tmp_path, kill):
     assert job.wait().codes[0] == 0 and job.report is None and not job.messages
 
 
+def test_a_rank_that_only_looks_killed_is_judged_by_its_exit_status(tmp_path):
+    report = Report("departure", "rank 1 was killed or crashed", suspects=(1,), departure="killed")
+    (tmp_path / "1.jsonl").write_text(json.dumps({"event": "departure", "report": json.loads(report.to_json())}))
+    result = Result(Outcomes(tmp_path), [], {1: 7}, False, 0, "", "", None, None)
+    assert judge(result, 60).reason == "rank 1 exited with status 7"
+
+
 @slow
 def test_live_traces_of_a_mismatch(torchrun):
     assert torchrun.start(shapes_differ, RANKCHECK_TRACE=1).wait() == 1
@@ -137,6 +147,7 @@ def test_a_job_that_runs_out_of_time(torchrun):
 
     assert torchrun.start(program, under=["--timeout", "25"]).wait() == 5
     assert torchrun.shown()["headline"] == "timeout: the job was still running after 25 s, held up by rank 1"
+    assert [process["rank"] for process in torchrun.shown()["processes"]] == [1]
 
 
 @slow

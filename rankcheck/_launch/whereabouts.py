@@ -21,7 +21,7 @@ from rankcheck._ranks import fold, name_ranks
 from rankcheck._secrets import scrub
 from rankcheck.diagnosis import Evidence, describe_status, ranks_awaited, sort_ranks, waiting_times
 from rankcheck.model import Frame, make_frames, module_from_path
-from rankcheck.report import Activity, Report
+from rankcheck.report import Activity, Process, Report
 from rankcheck.wrapper import ask_status
 
 _STACKS = "stacks"  # boot/sitecustomize.py has this name and the signal too
@@ -75,10 +75,12 @@ def locate(folder: Path, started: Mapping[int, int], alive: Sequence[int]) -> Wh
     lines = fold(stacks, lambda rank: _users_frame(stacks[rank]))
     activities = [activity for activity in sort_ranks(evidence)[1] if not set(activity.ranks) <= pids.keys() - surveyed]
     activities += (Activity(tuple(ranks), text, frames=(at,) if at else ()) for (text, at), ranks in folded.items())
+    suspects = ranks_awaited(evidence)
     report = Report(
         "timeout",
         "timeout",
-        suspects=ranks_awaited(evidence),
+        suspects=suspects,
+        processes=Process.of(evidence.peers, suspects),
         activities=tuple(activities),
         notes=() if activities else tuple(line.strip() for line in text.splitlines()),
         waits=waiting_times(evidence),

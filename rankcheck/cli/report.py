@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from rankcheck._console import encodable, say
-from rankcheck.report import Report, render, render_page
+from rankcheck.report import Report, origin, render, render_page
 from rankcheck.traces import Saved, SavedJob, read_saved
 
 _MAX_LISTED = 5
@@ -46,6 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
         elif arguments.html or arguments.json:
             print(report.to_json() if arguments.json else render_page(report), end="")
         else:
+            _say_where_it_is_from(report)
             print(encodable(render(report, sys.stdout), sys.stdout), end="")
     except BrokenPipeError:
         return 0
@@ -68,8 +69,14 @@ def _say_what_else_happened(job: SavedJob, shown: Report) -> None:
         say(f"also saved{report.time and ' at ' + report.time}: {report.headline}")
 
 
+def _say_where_it_is_from(report: Report) -> None:
+    """A folder may hold only an old warning, or an earlier job's report, and nothing of the ending in question."""
+    if text := origin(report):
+        say(text + ". It is a warning, and need not be why the job ended" * report.is_warning)
+
+
 def _choose(saved: Saved, start: str) -> SavedJob:
-    jobs = sorted(saved.jobs.values(), key=lambda job: -job.modified)
+    jobs = sorted(saved.jobs.values(), key=SavedJob.recency, reverse=True)
     chosen = [job for job in jobs if job.name.startswith(start)]
     if not chosen:
         raise ValueError(f"no job's id starts with {start!r}. These are here: {_names(jobs)}")

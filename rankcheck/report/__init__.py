@@ -28,7 +28,7 @@ from rankcheck.report.parts import (
     Waiting,
 )
 from rankcheck.report.terminal import render
-from rankcheck.report.text import Labelled, activity_rows, plain, tabulate
+from rankcheck.report.text import Labelled, activity_rows, origin, plain, process_rows, tabulate
 
 __all__ = [
     "DEPARTURE",
@@ -47,9 +47,11 @@ __all__ = [
     "Waiting",
     "activity_rows",
     "first_on_host",
+    "origin",
     "output_folder",
     "plain",
     "private_folder",
+    "process_rows",
     "publish_report",
     "publish_warning",
     "render",

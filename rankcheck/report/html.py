@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rankcheck.report.html_calls import calls, escape, waits
 from rankcheck.report.model import Report
-from rankcheck.report.text import layout, plain
+from rankcheck.report.text import layout, origin, plain
 
 _MAX_NODES = 8
 _NODE_RADIUS = 38
@@ -37,13 +37,14 @@ svg { max-width: 100%; font-size: 13px } circle { fill: #fde3e3; stroke: #a31515
 
 def render_page(report: Report) -> str:
     """Return the page, in ASCII, so that it survives any encoding."""
-    calm = ' class="calm"' * (report.kind in ("none", "warning"))
+    calm = ' class="calm"' * (report.kind == "none" or report.is_warning)
     parts = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>rankcheck: {escape(report.headline)}</title><style>{_STYLE}</style></head><body>",
         f"<h1{calm}>rankcheck: {escape(report.headline)}</h1>",
+        *(f'<p class="hint">{escape(text)}</p>' for text in [origin(report)] if text),
         *calls(report),
         *_cycle(report),
         *waits(report),

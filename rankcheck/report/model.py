@@ -8,7 +8,7 @@ from typing import Any
 
 from rankcheck._records import dump, load
 from rankcheck._secrets import scrub, scrub_fields
-from rankcheck.report.parts import Content
+from rankcheck.report.parts import WARNING, Content
 from rankcheck.report.text import layout, plain, short_form
 
 FORMAT = 1
@@ -28,6 +28,11 @@ class Report(Content):
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def is_warning(self) -> bool:
+        """Say whether the job went on. A divergence has one kind whether it stops the job or not."""
+        return self.kind == WARNING or self.headline.startswith(f"{WARNING}: ")
 
     def changed(self, **changes: Any) -> Report:
         """Return a copy with other contents, and a text to match."""

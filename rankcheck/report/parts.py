@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from rankcheck.fingerprint import Difference
-from rankcheck.model import Frame
+from rankcheck.model import Frame, PeerInfo
 
 # The kinds of report that stop no job.
 WARNING = "warning"
@@ -47,6 +48,12 @@ class Process:
     host: str
     pid: int
     device: str
+
+    @classmethod
+    def of(cls, peers: Mapping[int, PeerInfo], ranks: Iterable[int]) -> tuple[Process, ...]:
+        """Return the processes of those ranks that have said where they run."""
+        known = (peers[rank] for rank in ranks if rank in peers and peers[rank].pid)
+        return tuple(cls(peer.rank, peer.host, peer.pid, peer.device) for peer in known)
 
 
 @dataclass(frozen=True)

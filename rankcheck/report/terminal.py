@@ -22,7 +22,7 @@ def render(report: Report, stream: TextIO) -> str:
     from rich.console import Console  # slow to import, and most jobs log to a file
     from rich.text import Text
 
-    styles = _STYLES | ({"headline": "bold yellow"} if report.kind == "warning" else {})
+    styles = _STYLES | ({"headline": "bold yellow"} if report.is_warning else {})
     console = Console(file=(out := io.StringIO()), force_terminal=True, color_system="standard", soft_wrap=True)
     for line in lines:
         console.print(Text.assemble(*((text, styles.get(role, "")) for text, role in line)))

@@ -9,7 +9,7 @@ from rankcheck._console import printable
 from rankcheck._ranks import name_ranks
 from rankcheck.fingerprint import Difference
 from rankcheck.model import Frame
-from rankcheck.report.parts import Activity, Content
+from rankcheck.report.parts import Activity, Content, Process
 
 MAX_LINES = 60
 _WIDTH = 110
@@ -30,7 +30,7 @@ def layout(report: Content) -> list[Line]:
         _consequence(report),
         [row for difference in report.differences for row in _difference(difference)] + _same(report),
         _cycle(report) + activity_rows(report.activities),
-        _variables(report) + _processes(report),
+        _variables(report) + process_rows(report.processes),
     ]
     lines: list[Line] = [[(f"rankcheck: {report.headline}", "headline")], *tabulate(blocks)]
     closing: list[Line] = [[(line, "")] for text in _closing(report) for line in _wrap(text, _WIDTH)]
@@ -77,6 +77,14 @@ def short_form(report: Content) -> str:
     if report.path:
         lines.append(f"The full report is in {report.path}")
     return "\n".join(map(printable, lines))
+
+
+def origin(report: Content) -> str:
+    """Say when and under which job a report was saved, which its text leaves out. A diagnosis of files has no time."""
+    if not report.time:
+        return ""
+    launcher = ", ".join(f"{name} {value}" for name, value in report.launcher.items())
+    return f"saved at {report.time} by job {report.job}{launcher and f' ({launcher})'}; blame: {report.blame}"
 
 
 def _wrap(text: str, width: int) -> list[str]:
@@ -173,12 +181,12 @@ def _variables(report: Content) -> list[Labelled]:
     return _labelled("differs", lines)
 
 
-def _processes(report: Content) -> list[Labelled]:
+def process_rows(processes: Sequence[Process]) -> list[Labelled]:
     lines: list[Line] = [
         [(", ".join(filter(None, [f"rank {p.rank}: host {p.host}", f"process {p.pid}", p.device])), "")]
-        for p in report.processes[:_MAX_PROCESSES]
+        for p in processes[:_MAX_PROCESSES]
     ]
-    if rest := report.processes[_MAX_PROCESSES:]:
+    if rest := processes[_MAX_PROCESSES:]:
         lines.append([(f"and {len(rest)} more, on {len({p.host for p in rest})} host(s)", "")])
     return _labelled("runs on", lines)
 

@@ -92,7 +92,7 @@ def _by_place(shape: tuple[str, ...], dumps: Mapping[Path, Dump]) -> Iterator[Du
     parts = {path: _parts(path) for path in dumps}
     columns = {index: [int(own[index]) for own in parts.values()] for index in range(1, 2 * len(shape) - 1, 2)}
     said = [index for index in columns if _SAYS_RANK.search(shape[index // 2])]
-    choices = said[-1:] or _likely_ranks(columns, list(dumps.values()))
+    choices = _likely_ranks({index: columns[index] for index in said or columns}, list(dumps.values()))
     index, problem = choices[-1], ""
     ranks, example = columns[index], next(iter(dumps)).name
     unlisted = not any(dump.members for dump in dumps.values())

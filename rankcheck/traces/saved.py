@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import math
 import re
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
-from rankcheck.report import DEPARTURE, ON_REPORT_LOG, WARNING, Report
+from rankcheck.report import DEPARTURE, ON_REPORT_LOG, Report
 from rankcheck.traces.dump_names import DumpSet, has_a_number, sort_dumps
 from rankcheck.traces.dumps import Dump, is_dump, read_dump
 from rankcheck.traces.format import MAGIC, Trace, read_trace
@@ -43,7 +46,7 @@ class SavedJob:
         if self.problem:
             raise ValueError(self.problem)
         by_time = self.in_order()
-        if faults := [report for report in by_time if report.kind not in (DEPARTURE, WARNING)]:
+        if faults := [report for report in by_time if report.kind != DEPARTURE and not report.is_warning]:
             return faults[-1]
         if departures := [report for report in by_time if report.kind == DEPARTURE]:
             return departures[0]  # the others may have followed it
@@ -53,6 +56,15 @@ class SavedJob:
         # A warning about the call in which the traces end says more, since it has the late rank's stack.
         same = [r for r in by_time if found.kind == NO_FAULT or (r.group, r.sequence) == (found.group, found.sequence)]
         return same[-1] if same else found
+
+    def recency(self) -> tuple[int, float]:
+        """Return what sorts jobs by time. Copying loses a file's own time, so the times inside the files come first."""
+        times = [trace.header.started for trace in (*self.at_fault.values(), *self.live.values())]
+        times += (entry.created for dump in self.dumps.values() for entry in dump.entries[-1:])
+        for _, report in self.reports:
+            with contextlib.suppress(ValueError):
+                times.append(datetime.strptime(report.time, "%Y-%m-%dT%H:%M:%S%z").timestamp())
+        return int(max((time for time in times if 0 < time < math.inf), default=self.modified)), self.modified
 
     def in_order(self) -> list[Report]:
         """Return the saved reports, earliest first. A file's own time is lost when it is copied, so it comes second."""

@@ -1,6 +1,7 @@
 """Dumps as people name, copy and pack them. Rank 2 is the late one."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -31,6 +32,7 @@ def named(form):
         named("node{node}_trace_rank_{r}"),
         named("node{node}_trace_{r}"),
         named("trainer-{host}_rank{r}_local_rank{local}.pkl"),
+        named("global_rank{r}_tp_rank{local}"),
         named("dump_{r}_20250101_1200.json"),
         named("dump_{r}_{pid}"),
         named("host-{host}/logs/trace_{r}"),
@@ -69,6 +71,13 @@ def test_keeps_two_jobs_apart_and_copies_together(cli, tmp_path, form):
     shutil.copy(tmp_path / names[1], tmp_path / f"{names[1]} (1)")
     result = cli("report", tmp_path)
     assert "held up by rank 2 " in result.words and "the latest of 2 jobs" in result.err
+
+
+def test_the_latest_job_is_not_the_one_that_was_copied_last(cli, tmp_path):
+    save(tmp_path, named("new_rank_{r}"))
+    save(tmp_path, names := named("old_rank_{r}"), hours_ago=1)
+    os.utime(tmp_path / names[0], (2**31, 2**31))
+    assert "the latest of 2 jobs, new_rank_*" in cli("report", tmp_path).err
 
 
 @pytest.mark.parametrize("form", ["zip", "tar", "gztar"])

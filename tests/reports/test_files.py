@@ -31,6 +31,21 @@ def test_opens_a_report_of_format_1(cli):
     assert all(shown[key] == saved[key] for key in ("format", "kind", "fields", "suspects", "text"))
 
 
+def test_a_folder_shows_how_its_latest_job_ended_and_when(cli, tmp_path):
+    def save(name, kind, headline, job, hour):
+        report = Report(kind, headline, job=job, time=f"2025-01-31T{hour}:00:00Z", launcher={"slurm_job": "77"})
+        (tmp_path / name).write_text(report.to_json())
+
+    save("warning.json", "divergence", "warning: a NaN", "new", 11)
+    assert "need not be why the job ended" in cli("report", tmp_path).err
+    save("departure.json", "departure", "rank 1 raised", "new", 12)
+    save("report.json", "mismatch", "copied last", "old", 10)
+    result = cli("report", tmp_path)
+    assert result.out == "rankcheck: rank 1 raised\n"
+    origin = "saved at 2025-01-31T12:00:00Z by job new (slurm_job 77); blame: unknown"
+    assert origin in result.err and origin in cli("report", tmp_path, "--html").out
+
+
 def test_diagnoses_traces_of_format_1(cli):
     report = Report.from_json(cli("report", FORMAT_1 / "traces", "--json").out)
     assert (report.kind, report.fields, report.sequence, report.cause.sequence) == ("mismatch", ("op",), 7, 3)

@@ -40,11 +40,12 @@ def test_shows_progress_and_who_waits_for_whom_and_leaves_the_job_alone(start, c
     assert re.search(
         r"ranks 0-1 for [\w ]+ s in all_reduce \(default group, call 2\), waiting for rank 2", result.words
     )
-    assert "rank 2 running at train.py:" in result.words
+    assert "rank 2 running at train.py:" in result.words and "runs on rank 2: host" in result.words
     assert cli("status", "--fail-if-stuck", "1h").code == 0
     stuck = cli("status", "--json", "--fail-if-stuck", "0.001")
     (described,) = json.loads(stuck.out)["jobs"]
     assert (stuck.code, described["state"], described["held_up_by"]) == (3, "stuck", [2])
+    assert [process["pid"] for process in described["processes"]] == [job.pids[2]]
     assert described["ranks"] == {"waiting": [0, 1], "running": [2], "not_answering": [], "ended": []}
     (tmp_path / "go").touch()
     job.wait().assert_clean()

@@ -55,7 +55,7 @@ def straggler_report(stretch: Stretch, straggler: Straggler, peers: Mapping[int,
             Activity(ranks, f"waited {share:.0%} of the time", frames=(frame,) if frame and not index else ())
             for index, (ranks, share) in enumerate(zip(sides, shares))
         ),
-        processes=tuple(Process(r, peers[r].host, peers[r].pid, peers[r].device) for r in straggler.ranks),
+        processes=Process.of(peers, straggler.ranks),
         notes=("The job goes on. This is said again only if the rank, the line or the cost changes.",),
         waits=tuple(Waiting(ranks, round(share * stretch.seconds, 2)) for ranks, share in zip(sides, shares)),
         job=job,

@@ -8,8 +8,9 @@ from rankcheck._console import counted, printable
 from rankcheck._ranks import fold, name_ranks
 from rankcheck.diagnosis.evidence import VANISHED, Evidence
 from rankcheck.diagnosis.explain.activities import describe_calls, describe_endings, describe_latecomers, word_group
+from rankcheck.diagnosis.explain.blame import ranks_awaited
 from rankcheck.model import OPEN, Ending, GroupRecord, Posted
-from rankcheck.report import Activity, Labelled, activity_rows, plain, tabulate
+from rankcheck.report import Activity, Labelled, Process, activity_rows, plain, process_rows, tabulate
 
 _MAX_GROUPS = 12
 _MAX_COUNTS = 3
@@ -24,7 +25,8 @@ def describe_status(evidence: Evidence) -> str:
     tally = ", ".join(f"{len(ranks)} {standing}" for standing, ranks in standings.items() if ranks)
     headline = f"job {evidence.job}: {counted(sum(map(len, standings.values())), 'rank')}, {tally}"
     pace: list[Labelled] = [("pace", [(state.pace, "")]) for state in evidence.states.values() if state.pace]
-    lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MAX_STATES), pace])]
+    hosts = process_rows(Process.of(evidence.peers, ranks_awaited(evidence)))
+    lines = [[(headline, "")], *tabulate([_progress(evidence), activity_rows(activities, _MAX_STATES), hosts + pace])]
     return plain([[(printable(text), role) for text, role in line] for line in lines])
 
 
