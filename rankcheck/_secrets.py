@@ -14,7 +14,8 @@ _WORDS = (
     r"|(?:api|access|account|private|encryption|signing|license|ssh|wandb|aws|openai|hf)[ ._-]?key"
 )
 # A model's tokens are no secrets: pad_token, token_ids.
-_SPECIAL = "".join(f"(?<!{word}[_-])" for word in "bos eos pad unk sep cls mask next num per".split())
+_KINDS_OF_TOKEN = ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "next", "num", "per")
+_SPECIAL = "".join(f"(?<!{word}[_-])" for word in _KINDS_OF_TOKEN)
 # As numbers, these are counts, ids and flags.
 _TEXT_WORDS = rf"{_SPECIAL}token(?!s|iz|[_-](?:id|type|count|len))|session_?id|(?<![a-z])(?:auth|pass)(?![a-z])"
 _NAME = re.compile(_WORDS, re.IGNORECASE)
