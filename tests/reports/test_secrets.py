@@ -35,7 +35,7 @@ from rankcheck.report import Activity, Cause, render_page
         "os.getenv('HF_TOKEN', 'hunter2')",
         "get(url, auth=('bob', 'hunter2'))",
         "Command '['fetch', '--password', 'hunter2']' returned 1",
-        r'{\"password\": \"hunter2\"}',
+        r"{\"password\": \"hunter2\"}",
         "AccountName=a;AccountKey=hunter2",
         "https://hooks.slack.com/services/T0/B0/hunter2",
         "hf_" + "hunter2" * 5,
