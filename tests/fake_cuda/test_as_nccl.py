@@ -2,6 +2,8 @@
 
 # ruff: noqa: F821
 
+import pytest
+
 
 def test_groups_however_they_are_asked_for(on_gpus):
     def program(rank):
@@ -71,6 +73,38 @@ def test_collectives_that_gloo_refuses(on_gpus):
         dist.destroy_process_group()
 
     on_gpus(program).assert_clean()
+
+
+def test_a_groups_collectives_run_in_order(on_gpus):
+    def program(rank):
+        dist.init_process_group("nccl")
+        whole, part, small = (torch.ones(size, device="cuda") for size in (1 << 21, 1 << 20, 1))
+        dist.reduce_scatter_tensor(part, whole, async_op=True)
+        dist.all_gather_into_tensor(whole, part, async_op=True).block_current_stream()
+        assert whole.eq(2).all()
+        for is_async, total in ((True, 4), (False, 8)):
+            dist.all_reduce(whole, async_op=True)
+            if last := dist.all_reduce(small, async_op=is_async):
+                last.wait()
+            assert whole[0] == whole[-1] == total
+        dist.destroy_process_group()
+
+    on_gpus(program).assert_clean()
+
+
+@pytest.mark.slow
+def test_a_wait_for_an_earlier_calls_output_is_ended_by_the_report(on_gpus):
+    def program(rank):
+        dist.init_process_group("nccl")
+        total = torch.ones(1).cuda()
+        if rank == 0:
+            dist.all_reduce(total, async_op=True)
+            dist.all_reduce(total, async_op=True)
+        else:
+            dist.recv(total, 0)
+
+    job = on_gpus(program)
+    assert job.report["kind"] == "deadlock", job.output
 
 
 def test_transfers_that_gloo_refuses(on_gpus):

@@ -40,7 +40,9 @@ def test_there_is_a_gpu_for_each_local_rank(on_gpus):
         assert 0 < torch.cuda.memory_allocated() <= torch.cuda.memory_stats()["allocated_bytes.all.peak"]
         start, side = torch.cuda.Event(enable_timing=True), torch.cuda.Stream()
         start.record()
-        with torch.cuda.stream(side), torch.cuda.nvtx.range("step"):
+        with (block := torch.cuda.stream(side)), torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+            assert torch.cuda.current_stream() is side
+        with block, torch.cuda.nvtx.range("step"):
             assert torch.cuda.current_stream() is side
             torch.ones(1, device=device).record_stream(side)
             time.sleep(0.01)
@@ -75,8 +77,11 @@ def test_tensors_go_to_the_gpu_in_every_way(on_gpus):
         assert [str(t.device) for t in on_host] == ["cpu"] * len(on_host)
         assert there.is_cuda and there.get_device() == 1 and there.type() == "torch.cuda.FloatTensor"
         assert there.cuda() is there and not host.is_cuda and torch.ones(1, device="meta").is_meta
-        host.cuda().add_(1), there.cpu().add_(1)
-        assert host.tolist() == there.tolist() == [1, 1]
+        array = np.ones(2)
+        host.cuda().add_(1), there.cpu().add_(1), torch.as_tensor(array, device="cuda").add_(1)
+        assert host.tolist() == there.tolist() == array.tolist() == [1, 1]
+        torch.use_deterministic_algorithms(True)  # which fills empty tensors with NaNs
+        assert not nn.Linear(4, 4, device="meta").to_empty(device="cuda").weight.any()
         torch.save({"x": there}, "saved")
         for where in ("cuda:1", torch.device("cuda"), {"cpu": "cuda:1"}, lambda storage, _: storage.cuda(1)):
             assert torch.load("saved", map_location=where)["x"].tolist() == [1, 1]
@@ -134,6 +139,31 @@ def test_mixed_precision_and_compiling(on_gpus):
             return torch.zeros(2, device=torch.device("cpu")) + torch.rand_like(like).to(device) * 0
 
         assert scripted(torch.ones(2).cuda(), torch.device("cpu")).tolist() == [0, 0]
+
+    passes(on_gpus(program, 1))
+
+
+def test_half_precision_is_accepted_where_cuda_accepts_it(on_gpus):
+    def program(rank):
+        class Doubled(torch.autograd.Function):
+            @staticmethod
+            @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+            def forward(context, x):
+                return x * 2
+
+        full = torch.ones(2, 2, device="cuda", requires_grad=True)
+        half, index = full.half(), torch.zeros(2, 2, dtype=torch.long, device="cuda")
+        image = half[None, None]
+        with torch.autocast("cuda"):
+            halves = [torch.mv(half, full[0]), torch.linalg.multi_dot([half, full, half]), half[0].dot(half[0])]
+            fulls = [half[0].dot(full[0]), full.scatter_add(0, index, half), full.index_put((index[0],), half)]
+            fulls += [2**half, Doubled.apply(half).detach(), nn.functional.interpolate(image, 4)]
+        halves += [nn.functional.avg_pool3d(image, 1)]
+        halves += [nn.functional.interpolate(image, 4, mode="bicubic", antialias=True)]
+        fulls += [torch.mm(half, half, out_dtype=torch.float32)]
+        assert {t.dtype for t in halves} == {torch.float16} and {t.dtype for t in fulls} == {torch.float32}
+        sum(t.sum() for t in halves + fulls).backward()
+        assert full.grad.isfinite().all()
 
     passes(on_gpus(program, 1))
 

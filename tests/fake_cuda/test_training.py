@@ -15,7 +15,11 @@ def test_ddp_with_sync_batch_norm_computes_what_one_process_would(on_gpus):
         whole = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Tanh()).cuda()
         model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
         model, batch = DDP(model, device_ids=[rank], output_device=rank), torch.randn(7, 2, 4).cuda()
-        model(batch.split([2, 5])[rank]).square().sum().mul(2).backward()
+        assert (model.device, model.device_ids, model.output_device) == (batch.device, [rank], rank)
+        moved = []
+        model.module.register_forward_pre_hook(lambda _, inputs: moved.append(inputs[0].is_cuda))
+        model(batch.cpu().split([2, 5])[rank]).square().sum().mul(2).backward()
+        assert moved == [True]
         whole(batch).square().sum().backward()
         for ours, theirs in zip(model.parameters(), whole.parameters()):
             torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankcheck.backends.fake_cuda import groups, transfers
+from rankcheck.backends.fake_cuda import groups, ordering
 from rankcheck.backends.fake_cuda.devices import CPU, CUDA
 
 _core = torch._C._distributed_c10d
@@ -74,18 +74,18 @@ def _then(work: Any, finish: Callable[[], None], result: Sequence[Any]) -> Any:
     return handle
 
 
-def raising_failures(plain: Any) -> Any:
-    """Have `Work.wait` raise Gloo's error. A handle that is made from a future would not, and takes no timeout."""
+def waiting_as_nccl(plain: Any) -> Any:
+    """Have `Work.wait` cover the group's earlier calls, and raise Gloo's error."""
 
     @functools.wraps(plain)
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         failure = _failures.get(self)
-        if failure is None:
-            return plain(self, *args, **kwargs)
-        plain(self)
+        # A handle that is made from a future takes no timeout, and does not raise.
+        result = plain(self, *args, **kwargs) if failure is None else plain(self)
         if failure:
             raise RuntimeError(failure[0])
-        return True
+        ordering.wait_for_those_ahead(self)
+        return result
 
     return wait
 
@@ -281,12 +281,12 @@ def _kernel(op: Any, replaced: Any, restate: Callable[..., Any], keyset: Any, *a
         return forward()
     if "reduce_op" in named:
         named["reduce_op"] = _Op(named["reduce_op"].op())
+    ordering.wait_for_writers(group, args)
     work = restate(group._get_backend(CPU), *named.values())
     if work is None:
         result = forward()
         work = dist.Work.unbox(result[-1] if returns_tensors else result)
     else:
         result = (args[0], work.boxed()) if returns_tensors else work.boxed()
-    if named.get("async_op", True):
-        transfers.note_collective(work)
+    ordering.note(group, work, args[0], named.get("async_op", True))
     return result

@@ -65,11 +65,15 @@ def current() -> Any:
     return Device("cuda", _current)
 
 
+def index_of(device: Any) -> int:
+    """Return the GPU that an argument names. One without a number is the current one."""
+    index = Device(device).index if isinstance(device, (str, Device)) else device
+    return _current if index is None or index < 0 else int(index)
+
+
 def select(device: Any) -> None:
     global _current
-    index = Device(device).index if isinstance(device, (str, Device)) else device
-    if index is not None and index >= 0:
-        _current = int(index)
+    _current = index_of(device)
 
 
 class Selected:
@@ -129,8 +133,7 @@ def version_attribute(original: Any) -> Callable[[str], Any]:
 
 
 def properties(device: Any = None) -> SimpleNamespace:
-    with Selected(device):
-        index = _current
+    index = index_of(device)
     return SimpleNamespace(
         name=NAME,
         gcnArchName=NAME,
@@ -170,6 +173,11 @@ def memory_stats(*args: Any, **kwargs: Any) -> dict[str, int]:
 @contextlib.contextmanager
 def no_effect(*args: Any, **kwargs: Any) -> Iterator[None]:
     yield
+
+
+class MemPool:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.id = (0, id(self))
 
 
 class Runtime:

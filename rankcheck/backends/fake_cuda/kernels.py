@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rankcheck.backends.fake_cuda.devices import is_gpu, real_type
 
-# CUDA's autocast runs these in float32 and the CPU's does not. Their results are often what ranks exchange.
+# CUDA's autocast casts the arguments of these, and the CPU's may not. The lists follow ATen/autocast_mode.h.
 _IN_FLOAT32 = (
     "acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt softplus logsumexp layer_norm "
-    "group_norm cosine_similarity pow.Tensor_Scalar pow.Tensor_Tensor softmax.int log_softmax.int cumsum cumprod "
-    "sum sum.dim_IntList linalg_vector_norm"
+    "group_norm cosine_similarity pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar softmax.int log_softmax.int cumsum "
+    "cumprod sum sum.dim_IntList linalg_vector_norm dist pdist renorm rms_norm upsample_nearest1d upsample_nearest2d "
+    "upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"
 )
+_IN_HALF = "addmv addr mv einsum chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
+_IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot index_put tensordot scatter_add"
+_HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = torch._C.DispatchKey.AutocastCPU
 
 
@@ -36,18 +41,51 @@ def autocast_dtype() -> Any:
 @functools.cache  # which also keeps the library alive
 def _cast_as_cuda_does() -> Any:
     library = torch.library.Library("aten", "IMPL")
-    for name in _IN_FLOAT32.split():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _AUTOCAST):
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            library.impl(name, functools.partial(_in_float32, op), "AutocastCPU")
+    policies: dict[str, Callable[[Any], Any]] = {
+        _IN_FLOAT32: lambda args: torch.float32,
+        _IN_HALF: lambda args: torch.get_autocast_dtype("cpu"),
+        _IN_WIDEST: _widest,
+    }
+    for names, policy in policies.items():
+        for name in names.split():
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _AUTOCAST):
+                packet, _, overload = name.partition(".")
+                op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                library.impl(name, functools.partial(_autocast_kernel, op, policy), "AutocastCPU")
     return library
 
 
-def _in_float32(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _widest(args: Any) -> Any:
+    has_float32 = any(isinstance(each, torch.Tensor) and each.dtype == torch.float32 for each in args)
+    return torch.float32 if has_float32 else torch.get_autocast_dtype("cpu")
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_cast(each, dtype) for each in value]
+    is_eligible = isinstance(value, torch.Tensor) and value.dtype in (*_HALVES, torch.float32)
+    return value.to(dtype) if is_eligible else value
+
+
+def _autocast_kernel(op: Any, policy: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
-        halves = (torch.float16, torch.bfloat16)
-        return op(*(a.float() if isinstance(a, torch.Tensor) and a.dtype in halves else a for a in args), **kwargs)
+        return op(*_cast(args, policy(args)), **kwargs)
+
+
+def widened(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run in float32 an op that has half precision only on CUDA."""
+    if not args or args[0].dtype not in _HALVES:
+        return plain(*args, **kwargs)
+    result = plain(*_cast(args, torch.float32), **kwargs)
+    return result if torch.is_autocast_enabled("cpu") else result.to(args[0].dtype)
+
+
+def product(plain: Any, /, *args: Any, out_dtype: Any = None, **kwargs: Any) -> Any:
+    """Only CUDA's matrix products take `out_dtype`."""
+    if out_dtype is None:
+        return plain(*args, **kwargs)
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
+        return plain(*_cast(args, out_dtype), **kwargs)
 
 
 def compile_(plain: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from rankcheck.backends.fake_cuda import devices
@@ -90,10 +88,19 @@ def select(stream: Stream | None) -> None:
     _current = stream or _current
 
 
-@contextlib.contextmanager
-def selected(stream: Stream | None) -> Iterator[None]:
-    with stream or _current:
-        yield
+class Selected:
+    """`torch.cuda.stream`: makes a stream current for a block, and may be entered again."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+        self._outer: list[Stream] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(_current)
+        select(self.stream)
+
+    def __exit__(self, *error: object) -> None:
+        select(self._outer.pop())
 
 
 def any_stream(plain: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rankcheck.backends.fake_cuda import (
     collectives,
+    ddp,
     devices,
     gpu_only,
     groups,
@@ -60,6 +61,7 @@ TABLE: dict[str, Rule] = {
     "torch.cuda: device": instead(devices.Selected),
     "torch.accelerator: device_index": instead(devices.Selected),
     "torch.cuda: device_of use_mem_pool": instead(devices.no_effect),
+    "torch.cuda: MemPool": instead(devices.MemPool),
     "torch.cuda: get_device_properties": instead(devices.properties),
     "torch.cuda: get_device_name": returns(devices.NAME),
     "torch.cuda: get_device_capability": returns(devices.CAPABILITY),
@@ -97,7 +99,7 @@ TABLE: dict[str, Rule] = {
     "torch.cuda: default_stream": returns(streams.DEFAULT),
     "torch.cuda: set_stream": instead(streams.select),
     "torch.accelerator: set_stream": instead(streams.select),
-    "torch.cuda: stream StreamContext": instead(streams.selected),
+    "torch.cuda: stream StreamContext": instead(streams.Selected),
     "torch.cuda: synchronize": instead(transfers.synchronize),
     "torch.accelerator: synchronize": instead(transfers.synchronize),
     "torch.cuda: is_current_stream_capturing": returns(False),
@@ -122,6 +124,7 @@ TABLE: dict[str, Rule] = {
     "torch: Tensor.is_cpu": tensors.shown(lambda: False),
     "torch: Tensor.get_device": around(tensors.get_device),
     "torch.nn: Module.to Module.cpu": around(tensors.move_module),
+    "torch.nn: Module.to_empty": around(tensors.to_empty),
     "torch._C._nn: _parse_to": around(devices.parse_to),
     "torch.cuda: DoubleTensor FloatTensor HalfTensor BFloat16Tensor LongTensor IntTensor ShortTensor CharTensor "
     "ByteTensor BoolTensor": tensors.typed_class,
@@ -158,9 +161,13 @@ TABLE: dict[str, Rule] = {
     "torch: autocast.__init__": around(kernels.autocast),
     "torch: is_autocast_enabled get_autocast_dtype": around(kernels.about_autocast),
     "torch: get_autocast_gpu_dtype": instead(kernels.autocast_dtype),
+    "torch.amp.autocast_mode: _cast": with_arguments(device_type=real_type),  # for custom_fwd
     "torch.amp: GradScaler.__init__": with_arguments(device=real_type),
     "torch.optim.optimizer: _get_capturable_supported_devices": lambda _: kernels.capturable_devices,  # scripted
     "torch: histc Tensor.histc": around(kernels.histc),
+    "torch.nn.functional: avg_pool3d": around(kernels.widened),
+    "torch._C._nn: _upsample_bilinear2d_aa _upsample_bicubic2d_aa": around(kernels.widened),
+    "torch: mm bmm addmm baddbmm": around(kernels.product),
     "torch._VF: lstm": around(kernels.lstm),
     "torch: compile": around(kernels.compile_),
     "torch.cuda: make_graphed_callables": instead(kernels.ungraphed),
@@ -178,7 +185,8 @@ TABLE: dict[str, Rule] = {
     "torch.distributed: split_group": instead(groups.split),
     "torch.distributed: get_backend": around(groups.backend_of),
     "torch.distributed: destroy_process_group": around(transfers.destroy),
-    "torch.distributed: Work.wait": collectives.raising_failures,
+    "torch.distributed: Work.wait": collectives.waiting_as_nccl,
+    "torch.distributed: Work.block_current_stream": instead(lambda work: work.wait()),
     "torch.distributed: barrier": with_arguments(device_ids=_dropped),
     "torch.distributed: send recv isend irecv": around(transfers.transfer),
     "torch.distributed: P2POp.__new__ P2POp.__init__": with_arguments(op=transfers.plain_op),
@@ -187,7 +195,11 @@ TABLE: dict[str, Rule] = {
     "torch.distributed.distributed_c10d: AllreduceOptions.reduceOp AllreduceCoalescedOptions.reduceOp "
     "ReduceOptions.reduceOp ReduceScatterOptions.reduceOp": collectives.noting_factor,
     # DDP, device meshes and FSDP.
-    "torch.nn.parallel: DistributedDataParallel.__init__": with_arguments(device_ids=_dropped, output_device=_dropped),
+    "torch.nn.parallel: DistributedDataParallel.__init__": around(ddp.construct),
+    "torch.nn.parallel: DistributedDataParallel._pre_forward": around(ddp.move_inputs),
+    "torch.nn.parallel: +DistributedDataParallel.device": ddp.shown("device"),
+    "torch.nn.parallel: +DistributedDataParallel.device_ids": ddp.shown("device_ids"),
+    "torch.nn.parallel: +DistributedDataParallel.output_device": ddp.shown("output_device"),
     "torch.nn.parallel: DistributedDataParallel._passing_sync_batchnorm_handle": _ignored,
     "torch.nn.parallel: DistributedDataParallel._check_comm_hook": _ignored,  # it keeps bfloat16 hooks for NCCL
     "torch.distributed.device_mesh: DeviceMesh.__init__": with_arguments(device_type=devices.mesh_type),

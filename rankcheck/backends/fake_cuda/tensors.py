@@ -72,7 +72,9 @@ def create_like(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a factory whose first argument may be a tensor, which then gives the device."""
     source, device = args[0] if args else None, kwargs.get("device")
     if not isinstance(source, torch.Tensor):
-        return create(plain, *args, **kwargs) if args else _on_cpu(plain, args, kwargs)
+        tensor = create(plain, *args, **kwargs) if args else _on_cpu(plain, args, kwargs)
+        shares_an_array = plain.__name__ in ("as_tensor", "asarray") and hasattr(source, "__array_interface__")
+        return tensor.clone() if shares_an_array and is_gpu(device) else tensor
     on_host = is_on_host(source) if device is None else means_host(device)
     tensor = _on_cpu(plain, args, kwargs)
     return tensor if device is None and tensor is source else _arrived(source, tensor, on_host)
@@ -115,6 +117,15 @@ def move_module(plain: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_cpu(target) and sees_gpu_tensors():
         for tensor in (*module.parameters(), *module.buffers()):
             _placed(tensor, True)
+    return result
+
+
+def to_empty(plain: Any, module: Any, /, *, device: Any, recurse: bool = True) -> Any:
+    """Fill with zeros, as a GPU's fresh memory usually is. The host's has NaNs, which a forgotten layer would keep."""
+    result = plain(module, device=device, recurse=recurse)
+    for tensor in (*module.parameters(recurse), *module.buffers(recurse)):
+        if (storage := _storage(getattr(tensor, "_local_tensor", tensor))) is not None:
+            storage.fill_(0)
     return result
 
 

@@ -15,12 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankcheck.backends.fake_cuda import groups
+from rankcheck.backends.fake_cuda import groups, ordering
 
 _unchecked_wait = inspect.unwrap(dist.Work.wait)
 _transfers: dict[Transfer, None] = {}  # not yet waited for, in order
-_collectives: list[Any] = []  # async ones that may not have ended
-_lock = threading.Lock()
 
 
 class Transfer(dist.Work):  # type: ignore[misc]
@@ -125,16 +123,10 @@ def coalescing(plain: Any, group: Any = None, device: Any = None, async_ops: boo
         handle.wait()
 
 
-def note_collective(work: Any) -> None:
-    with _lock:
-        _collectives[:] = [*(each for each in _collectives if not each.is_completed()), work]
-
-
 def synchronize(*args: Any, **kwargs: Any) -> None:
     """Wait for every call that has been made, as synchronizing a device does."""
-    with _lock:
-        collectives, _collectives[:] = list(_collectives), []
-    for work in (*(each for each in collectives if not each.is_completed()), *_transfers):
+    ordering.wait_for_all()
+    for work in list(_transfers):
         work.wait()
 
 
@@ -144,5 +136,5 @@ def destroy(plain: Any, group: Any = None) -> None:
         if sys.exc_info()[1] is None:
             for handle in list(_transfers):
                 handle.wait()
-        _collectives.clear()  # a handle keeps its group's connections open
+        ordering.forget()
     plain(group)
