@@ -43,6 +43,13 @@ _AFTER_FAILURE_SECONDS = 0.5  # for other ranks to fail in their own way
 _MAX_TRACEBACKS = 3
 _MAX_REPORTS = 3
 _DESTROYED, _RETURNED = "called destroy_process_group()", "reached the end of the test"
+_ENDED_WELL = "rankcheck: sys.exit() cut the test short. Call the program under `with pytest.raises(SystemExit)`."
+_EXIT_HINTS = {  # by the error of a program's main()
+    "SystemExit": _ENDED_WELL,
+    "SystemExit: None": _ENDED_WELL,
+    "SystemExit: 0": _ENDED_WELL,
+    "SystemExit: 2": "rankcheck: if the program parses sys.argv, set that in the test. It holds pytest's arguments.",
+}
 
 
 @dataclass
@@ -113,6 +120,7 @@ def _follow(nursery: Nursery, wanted: Wanted, folder: Path, output: Output) -> _
         end.needs_gpu = what_needs_a_gpu(outcomes, end.reports, errors)
     elif lacks_gpus(outcomes, errors):
         end.hint = "rankcheck: the test seems to need CUDA or NCCL. To run it on CPUs, give the marker cpu=True."
+    end.hint = _EXIT_HINTS.get(errors.partition("\n")[0], end.hint)
     return end
 
 

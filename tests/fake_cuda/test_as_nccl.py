@@ -104,7 +104,7 @@ def test_a_wait_for_an_earlier_calls_output_is_ended_by_the_report(on_gpus):
             dist.recv(total, 0)
 
     job = on_gpus(program)
-    assert job.report["kind"] == "deadlock", job.output
+    job.assert_fault("deadlock")
 
 
 def test_transfers_that_gloo_refuses(on_gpus):

@@ -90,6 +90,10 @@ def test_own_group_on_embedded():
 def test_wrong_backend():
     pass
 
+@pytest.mark.ranks(2, backend="embedded")
+def test_pytests_arguments():
+    __import__("argparse").ArgumentParser().parse_args()
+
 def test_pytest_itself_is_unchanged():
     assert type(torch.device) is type
 """
@@ -124,7 +128,8 @@ def test_the_marker(command):
     words, environment = [sys.executable, "-m", "pytest", "-v", "-rN"], clean_environment(command.folder)
     output = subprocess.run(words, cwd=command.folder, env=environment, capture_output=True, text=True).stdout
     failed = {line.split("::")[1].split()[0] for line in output.splitlines() if "::" in line and " FAILED" in line}
-    assert failed == {"test_short", "test_kernel", "test_no_option", "test_wrong_backend"}, output
+    assert failed == {"test_short", "test_kernel", "test_no_option", "test_wrong_backend", "test_pytests_arguments"}
+    assert "It holds pytest's arguments" in output, output
     assert "5 passed" in output and f"train.py:{command.line_of('all_reduce(')} " in output, output
     line = command.line_of("import flash", "test_it.py")
     assert f"flash-attention needs a real GPU (rank 0), at test_it.py:{line} " in output, output
