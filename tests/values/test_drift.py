@@ -44,6 +44,16 @@ def test_forward_goes_round_ddp_only_once(job):
     assert drifts(job(program), "no gradient in step 5", "perhaps here")["blame"] == "program"
 
 
+@pytest.mark.slow
+def test_forward_goes_round_ddp_under_a_later_optimizer(job):
+    def program(rank):
+        model = DDP(Net())
+        train(model, sgd(model), batches(rank, 2))
+        train(model.module, sgd(model), batches(rank))
+
+    drifts(job(program), "no gradient in step 1, because forward went round it")
+
+
 def test_a_cast_drops_the_hooks(job):
     def program(rank):
         model = DDP(Net()).double()
@@ -128,6 +138,31 @@ def test_one_bit_is_written_outside_the_optimizer(job, how, says):
         train(model, optimizer, batches(rank))
 
     assert drifts(job(program, HOW=how), says)["parameters"] == ["head.weight"]
+
+
+@pytest.mark.parametrize(("step", "says"), [("0", "after DDP was built"), ("3", "between two steps")])
+@pytest.mark.slow
+def test_every_rank_initialises_a_layer_again(job, step, says):
+    def program(rank):
+        import os
+
+        model = DDP(Net())
+        optimizer = sgd(model)
+        train(model, optimizer, batches(rank, int(os.environ["STEP"])))
+        torch.manual_seed(rank)
+        model.module.head.reset_parameters()
+        train(model, optimizer, batches(rank))
+
+    drifts(job(program, STEP=step), f"every rank wrote the parameters in place {says}")
+
+
+@pytest.mark.slow
+def test_an_embedding_with_max_norm(job):
+    def program(rank):
+        model = DDP(nn.Sequential(nn.Embedding(2, 8, max_norm=0.1), Net()))
+        train(model, sgd(model), [torch.tensor([rank])] * 4)
+
+    drifts(job(program), "an embedding with max_norm")
 
 
 def test_hand_written_reduction_from_different_weights(job):

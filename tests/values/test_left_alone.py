@@ -30,6 +30,15 @@ def test_drift_that_is_meant(job):
             with model.join():
                 train(model, optimizer, batches(rank, 5 + rank))
 
+        model = DDP(Net())  # meta-learning: local steps, which are undone before the outer one
+        inner, outer = sgd(model), sgd(model)
+        for batch in batches(rank, 4):
+            saved = {name: value.clone() for name, value in model.state_dict().items()}
+            train(model.module, inner, batches(rank, 2))
+            model(batch).backward()
+            model.load_state_dict(saved)
+            descend(outer)
+
         model = DDP(Net())
         model.register_comm_hook(local.PostLocalSGDState(None, None, 5, False), local.post_localSGD_hook)
         train(model, sgd(model), batches(rank))
@@ -43,6 +52,20 @@ def test_drift_that_is_meant(job):
         for batch in batches(rank):
             net.norm.bias.data += rank
             train(model, optimizer, [batch])
+
+    job(program).assert_clean()
+
+
+def test_models_that_part_after_a_common_start(job):
+    def program(rank):
+        model = DDP(Net())
+        optimizer = sgd(model)
+        train(model, optimizer, batches(rank))
+        train(model.module, sgd(model.module.head), batches(rank))  # each rank fits the head to its own data
+
+        net = Net()  # a warm-up with one seed, and no communication
+        train(net, sgd(net), [*batches(0), *batches(rank)])
+        dist.barrier()
 
     job(program).assert_clean()
 

@@ -105,6 +105,8 @@ def _never_equal(evidence: Evidence) -> Explanation | None:
     advice = "Give every rank the same initial values: broadcast them from one rank, or use one seed."
     if evidence.drift.basis is Basis.DDP:
         advice = "DDP copies rank 0's parameters only when it is built. Set them before that, and leave init_sync on."
+        if written := _written(evidence, "written_at_first", "after DDP was built", _ON_EARLY_WRITES):
+            return _loaded_differently(evidence) or written
     return _loaded_differently(evidence) or Explanation("the replicas never were equal", advice)
 
 
@@ -178,6 +180,8 @@ def _state_differs(evidence: Evidence) -> Explanation | None:
     if not (evidence.differ(drift.before, "states") or (loads and evidence.differ(drift.now, "states"))):
         return None
     loads = loads or {r: e for r, s in evidence.stories.items() for e in s.events if e.kind == EventKind.STATE_LOADED}
+    if not loads and evidence.gradients_differed():  # the state follows from them
+        return None
     return Explanation(
         "the ranks' optimizer state differs",
         "Load or reset the optimizer's state on every rank alike.",
@@ -206,6 +210,28 @@ def _written_in_place(evidence: Evidence) -> Explanation | None:
     return Explanation(text, _ON_WRITES, suspects=writers)
 
 
+def _written(evidence: Evidence, column: str, when: str, advice: str) -> Explanation | None:
+    differing, stories = set(evidence.drift.parameters), evidence.stories
+    if not (writers := tuple(rank for rank, story in stories.items() if differing <= set(getattr(story, column)))):
+        return None
+    if len(writers) < len(stories):
+        return Explanation(f"{name_ranks(writers)} wrote the parameters in place, {when}", advice, suspects=writers)
+    return Explanation(f"every rank wrote the parameters in place {when}, with values of its own", advice)
+
+
+def _written_between_steps(evidence: Evidence) -> Explanation | None:
+    return _written(evidence, "written", "between two steps", _ON_WRITES) if _is_one_step(evidence.drift) else None
+
+
+def _renormed(evidence: Evidence) -> Explanation | None:
+    if not all(set(evidence.drift.parameters) <= set(story.renormed) for story in evidence.stories.values()):
+        return None
+    return Explanation(
+        "an embedding with max_norm rescales, in forward, only the rows that its own rank looks up",
+        "Leave max_norm out, and rescale the whole table after each step, as with weight.renorm_() under no_grad().",
+    )
+
+
 def _gradients_differ_now(evidence: Evidence) -> Explanation | None:
     if _is_one_step(evidence.drift) or not evidence.differ(evidence.drift.now, "gradients"):
         return None
@@ -231,6 +257,7 @@ def _is_one_step(drift: Drift) -> bool:
 
 _UNDER_DDP = (Basis.DDP, Basis.FROZEN)
 _ON_WRITES = "Change parameters in the same way on every rank, or broadcast them afterwards."
+_ON_EARLY_WRITES = "DDP copies rank 0's parameters only when it is built. Initialise them before that."
 _AFTER_REDUCTION = "clip, scale or add to them in the same way on every rank."
 _ON_GRADIENTS = dict.fromkeys(_UNDER_DDP, f"After DDP has reduced the gradients, {_AFTER_REDUCTION}") | {
     Basis.OBSERVED: f"Reduce the gradients in every step, wait for that to end, and {_AFTER_REDUCTION}",
@@ -239,6 +266,7 @@ _ON_GRADIENTS = dict.fromkeys(_UNDER_DDP, f"After DDP has reduced the gradients,
 }
 _RULES: tuple[Callable[[Evidence], Explanation | None], ...] = (
     _loaded_on_some_ranks,
+    _renormed,
     _never_equal,
     _unknown_to_ddp,
     _bypassed,
@@ -249,6 +277,7 @@ _RULES: tuple[Callable[[Evidence], Explanation | None], ...] = (
     _gradients_differed,
     _loaded_differently,
     _written_in_place,
+    _written_between_steps,
     _gradients_differ_now,
     _nothing_else_differed,
 )

@@ -118,7 +118,10 @@ def nonfinite_report(testimonies: Mapping[int, Testimony], names: Sequence[str],
         advice = f"Look at that step's batch and loss on {name_ranks(first)}. If it is always there, test the device."
     else:
         headline = f"{name_ranks(first)} contributed a NaN or an infinity to the same call in step {one.step}"
-        advice = "No rank was seen to come first, so look at what they share, such as the loss or the learning rate."
+        advice = (
+            "No rank was seen to come first, so look at what they share: the loss, the learning rate, or the update "
+            "before, as when Adam's eps is 0 in float16."
+        )
     action = f"{one.op}, call {one.sequence}" + (f" on group '{one.group}'" if one.group else "")
     found = activities(action, {rank: contribution.frames for rank, contribution in first.items()})
     return Report(

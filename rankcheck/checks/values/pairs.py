@@ -56,7 +56,8 @@ class Pair:
             # A program may take a step before it has set its parameters, to create the optimizer's state.
             return parted if previous or ours.moment[2] else np.zeros_like(parted)
         self._updates[differ] = _NO_REPLICA
-        if previous and not replicas.all():
+        # Without a call, equal gradients come from equal data, as in a warm-up with one seed. Nothing ties the ranks.
+        if previous and not replicas.all() and not previous[0].was_alone:
             alike, unlike = _gradients(previous, ours)
             changed = here != from_column(previous[0].values)
             self._updates[alike & changed & read & (self._updates != _NO_REPLICA)] += 1

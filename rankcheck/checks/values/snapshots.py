@@ -62,6 +62,9 @@ class Story:
     frames: tuple[Frame, ...] = ()  # of the call of `step`
     has_closure: bool = False  # then backward runs inside `step`, and the gradients are those of the step before
     unknown_to_ddp: tuple[int, ...] = ()  # the positions of parameters that were frozen or absent when it was built
+    written: tuple[int, ...] = ()  # of those written in place since the last step
+    written_at_first: tuple[int, ...] = ()  # and between DDP's construction and the first step
+    renormed: tuple[int, ...] = ()  # of embeddings with max_norm, whose forward writes to them
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Snapshot:
     excused: int = 0  # steps so far in which drift was meant
     loads: int = 0
     story: bytes = b""
+    was_alone: bool = False  # the rank has made no call since its last snapshot
 
 
 def to_column(numbers: Iterable[int]) -> bytes:

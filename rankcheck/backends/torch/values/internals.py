@@ -58,6 +58,13 @@ def writes_to(tensors: Iterable[Any]) -> int:
         return 0
 
 
+def writes_to_each(tensors: Iterable[Any]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return []
+
+
 def takes_hooks(optimizer: Any) -> bool:
     """A wrapper may leave `Optimizer.__init__` out."""
     return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)

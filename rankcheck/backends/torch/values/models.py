@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -40,8 +41,13 @@ class DdpModel:
         self.group = group  # None if it is not checked
         self.owner = collectives_on(group) if group else 0  # tells it from a model with the same parameter names
         self.loads_before = loads_before
-        self.hooked = {id(parameter) for parameter in ddp.module.parameters() if parameter.requires_grad}
+        trained = [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
+        self.hooked = set(map(id, trained))
+        self.writes_when_built = dict(zip(map(id, trained), internals.writes_to_each(trained)))
+        tables = (each for each in ddp.module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
+        self.renormed = {id(p) for table in tables if table.max_norm is not None for p in table.parameters()}
         self.forwards = 0  # that expect a backward pass
+        self.at_last_step = (0, 0)  # the forwards and reductions so far, when an optimizer last took a step
         self.bypassed_at: tuple[Frame, ...] = ()
         self.perhaps_bypassed_at: tuple[Frame, ...] = ()
         self._process_group = id(ddp.process_group)

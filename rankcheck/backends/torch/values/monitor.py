@@ -94,6 +94,9 @@ class Monitor(ValueChecks):
             weakref.finalize(ddp, self._note_change).atexit = False
         return self._models[ddp]
 
+    def models_so_far(self) -> dict[DdpModel, tuple[int, int]]:
+        return {model: model.at_last_step for model in list(self._models.values())}
+
     def training_forward(self, module: Any, process_group: Callable[[], Any], inputs: Any, frame: FrameType) -> None:
         """Note that a data-parallel model starts a forward pass that expects a backward one."""
         self._look_for_compiled_steps()
@@ -138,6 +141,12 @@ class Monitor(ValueChecks):
             self._admissions += 1
             self._admitted.add(follower)
         return follower in self._admitted
+
+    def has_another_optimizer(self, follower: Follower) -> bool:
+        """Say whether one that is not a wrapper of this one has all of its parameters too."""
+        own = set(map(id, follower.parameters()))
+        others = (each for each in list(self._followers.values()) if not each.wraps_or_is(follower))
+        return any(each.optimizer() is not None and own.issubset(map(id, each.parameters())) for each in others)
 
     def plans_for(self, parameters: Sequence[Any]) -> list[Plan]:
         models, groups = list(self._models.values())[::-1], [g for g in list(self.groups.values()) if not g.ending]

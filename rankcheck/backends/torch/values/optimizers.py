@@ -50,11 +50,13 @@ class Follower:
         self._planned_for: tuple[list[int], int] | None = None
         self._replans = 0
         self._models: dict[DdpModel, tuple[int, int]] = {}  # with the forwards and reductions at the last step
+        self._models_at_first = monitor.models_so_far()  # what earlier optimizers' steps account for
         self._loads_seen = 0
         self._state_load: tuple[int, tuple[Frame, ...]] | None = None
         self._excused = 0
         self._lr_total = 0.0
         self._has_closure = False
+        self._has_an_outer: bool | None = None
         self._frames: tuple[Frame, ...] = ()
         self._seal: Seal | None = None
         self._stepped_at = 0.0
@@ -64,7 +66,8 @@ class Follower:
         return [parameter for group in self._groups for parameter in group["params"]]
 
     def before_step(self, optimizer: Any, has_closure: bool, frame: FrameType | None) -> None:
-        self._groups, self._has_closure, self._seal = optimizer.param_groups, has_closure, None
+        seal, self._seal = self._seal, None
+        self._groups, self._has_closure = optimizer.param_groups, has_closure
         parameters = self.parameters()
         if self.infinite_by_design is None and self._monitor.screen and self._monitor.admits(self):
             test, found = FinitenessTest(parameters), set[int]()
@@ -75,7 +78,7 @@ class Follower:
         now = perf_counter()
         if due := [watched for watched in self.watched if watched.is_due(now)]:
             self._frames = self._monitor.frames_at(frame) if frame else ()
-            self._take_snapshots(due, parameters, optimizer.state)
+            self._take_snapshots(due, parameters, optimizer.state, seal.writes() if seal else {})
 
     def after_step(self, seen: bool = True) -> None:
         """`seen` is false if the step is only known to have happened at some time."""
@@ -101,7 +104,7 @@ class Follower:
         watched, self.watched = [each for each in self.watched if not each.replicas.finished], []
         if watched and seal and not is_capturing() and seal.may_be_intact(parameters):
             with seal.after_the_step():
-                self._take_snapshots(watched, parameters, None, seal)
+                self._take_snapshots(watched, parameters, None, {}, seal)
         else:
             self._close(watched)
 
@@ -134,7 +137,8 @@ class Follower:
         plans = monitor.plans_for(parameters) if self._replans <= _MAX_REPLANS else []
         self.watched = [earlier.get(plan) or Watched(plan, monitor.open_plan(plan, id(self))) for plan in plans]
         self._close([each for each in earlier.values() if each not in self.watched])
-        self._models = {plan.model: self._models.get(plan.model, (0, 0)) for plan in plans if plan.model}
+        known = self._models_at_first | self._models
+        self._models = {plan.model: known.get(plan.model, (0, 0)) for plan in plans if plan.model}
 
     def _note_loads(self, parameters: Sequence[Any]) -> None:
         monitor = self._monitor
@@ -155,10 +159,10 @@ class Follower:
 
     def _note_reduction(self, model: DdpModel) -> None:
         forwards, reductions = self._models[model]
-        self._models[model] = now = model.forwards, self._monitor.calls_in_backward[model.group]
+        self._models[model] = model.at_last_step = now = model.forwards, self._monitor.calls_in_backward[model.group]
         went_through, reduced = now[0] > forwards, now[1] > reductions
         model.stop_searching()
-        if model.drift_is_meant(reduced):
+        if model.drift_is_meant(reduced) or (not went_through and self._is_an_inner_loop()):
             self._excused += 1
         elif not (went_through and reduced):
             for watched in self.watched:
@@ -167,23 +171,39 @@ class Follower:
             if not went_through:
                 model.search_for_bypass()
 
+    def _is_an_inner_loop(self) -> bool:
+        """Recognise local steps, as in meta-learning or DiLoCo, by a second optimizer for the same parameters."""
+        if self._has_an_outer is None:
+            self._has_an_outer = self._monitor.has_another_optimizer(self)
+        return self._has_an_outer
+
+    def wraps_or_is(self, other: Follower) -> bool:
+        """A wrapper, such as Lookahead, shares the parameter groups of the optimizer inside it."""
+        return any(map(operator.is_, self._groups, other._groups))
+
     def _take_snapshots(
-        self, due: list[Watched], parameters: Sequence[Any], state: Mapping[Any, Any] | None, seal: Seal | None = None
+        self,
+        due: list[Watched],
+        parameters: Sequence[Any],
+        state: Mapping[Any, Any] | None,
+        writes: Mapping[int, int],
+        seal: Seal | None = None,
     ) -> None:
         """With a `seal` these are the final ones, and they are left empty if it turns out to be broken."""
         monitor, began, sums = self._monitor, perf_counter(), Sums(state)
         members = [watched.parameters(parameters) for watched in due]
         fills = [watched.read(own, sums) for watched, own in zip(due, members)]
-        stories = [pack(self._story(watched, own)) for watched, own in zip(due, members)]
+        stories = [pack(self._story(watched, own, writes)) for watched, own in zip(due, members)]
         samples = [*seal.samples, *seal.sample(parameters)] if seal else []
         reading, count = Reading([*sums.scalars, *samples]), len(sums.scalars)
         now, messages = perf_counter(), sum(len(watched.replicas.peers) for watched in due)
         seconds = now - began + sums.checksummer.device_seconds + messages * _SECONDS_PER_MESSAGE
-        blanks = []
+        blanks, calls = [], last.serial if (last := monitor.session.engine.last_call()) else 0
         for watched, story in zip(due, stories):
             schedule = watched.replicas.schedule
             schedule.checked(now, seconds / len(due), len(self.watched) or 1)
             facts = {"strides": schedule.strides, "excused": self._excused, "loads": watched.loads, "story": story}
+            facts["was_alone"], watched.calls_at_snapshot = watched.calls_at_snapshot == calls, calls
             blanks.append(Snapshot((*watched.moment[:2], seal is not None), self.steps, **facts))  # type: ignore[arg-type]
 
         def arrived(numbers: list[Any]) -> None:
@@ -205,10 +225,18 @@ class Follower:
         if watched:
             monitor.when_read(Reading([]), close)
 
-    def _story(self, watched: Watched, parameters: Sequence[Any]) -> Story:
+    def _story(self, watched: Watched, parameters: Sequence[Any], writes: Mapping[int, int]) -> Story:
+        """`writes` has torch's counts from the end of the last step."""
         model = watched.plan.model if watched.plan.basis is Basis.DDP else None
         unknown = tuple(place for place, each in enumerate(parameters) if model and id(each) not in model.hooked)
-        return Story(self._settings(), self._lr_total, watched.events(), self._frames, self._has_closure, unknown)
+        writes = model.writes_when_built if model and not self.steps else writes
+        counts = enumerate(internals.writes_to_each(parameters) if model else ())
+        written = tuple(place for place, now in counts if writes.get(id(parameters[place]), now) != now)
+        renormed = tuple(place for place in written if model and id(parameters[place]) in model.renormed)
+        if not self.steps:
+            watched.written_at_first = written
+        places = unknown, written, watched.written_at_first, renormed
+        return Story(self._settings(), self._lr_total, watched.events(), self._frames, self._has_closure, *places)
 
     def _settings(self) -> dict[str, str]:
         settings = {"optimizer": self._kind}

@@ -81,6 +81,8 @@ class Watched:
         self.replicas = replicas
         self.moment = Moment(-1, 0)
         self.loads = 0
+        self.calls_at_snapshot = 0  # all that this rank had made
+        self.written_at_first: tuple[int, ...] = ()
         self._events: list[Event] = []
         self._writes_at_first: list[int] = []
 
