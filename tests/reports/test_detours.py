@@ -1,8 +1,12 @@
 # ruff: noqa: F821
 """The way by which a rank got around a call. Each test also names the advice of a fault that looks the same."""
 
+import ast
+
 import pytest
 
+from rankcheck.diagnosis.explain.source.guards import guards_in
+from rankcheck.diagnosis.explain.source.searches import as_frame, lines_that_log
 from tests.reports.advice import assert_advice, differing
 
 
@@ -332,3 +336,199 @@ def test_a_save_that_all_must_join_is_not_to_stay_under_the_condition(run):
         dist.barrier()
 
     assert_advice(run(program), ["Call it on every rank"], ["saving under it"], [0])
+
+
+@pytest.mark.parametrize(
+    ("statement", "guards"),
+    [
+        ("if rank == 0 and mean(x) < 1: pass", ["rank == 0"]),
+        ("if mean(x) < 1 and rank == 0: pass", []),
+        ("print({'loss': self.mean(x) if main else None})", ["main"]),
+        ("y = mean(x) if main else mean(z)", []),
+        ("y = mean(x if main else z)", []),
+        ("y = [mean(v) for v in values if v is not None]", ["v is not None", "values"]),
+        ("y = [v for v in mean(x) if v]", []),
+        ("y = self.vision(x) if image else 0", ["image"]),
+    ],
+)
+def test_the_guards_inside_a_statement(statement, guards):
+    assert [ast.unparse(guard.test) for guard in guards_in(ast.parse(statement).body[0], {"mean"})] == guards
+
+
+@pytest.mark.slow
+def test_a_call_after_and(run):
+    def program(rank):
+        for _ in range(3):
+            dist.barrier()
+            if rank == 0 and dist.all_reduce(torch.ones(1)):  # <-
+                pass
+
+    assert_advice(run(program), ["under a condition on the rank"], ["skipped"], [0])
+
+
+def test_a_rank_that_tries_again_is_the_suspect(run):
+    def program(rank):
+        for step in range(4):
+            for attempt in range(3):
+                try:
+                    dist.all_reduce(torch.ones(1))
+                    assert (rank, step, attempt) != (1, 2, 0)
+                    break
+                except AssertionError:  # <-
+                    pass
+            dist.barrier()
+
+    assert_advice(run(program), ["rank 1 came to the all_reduce again"], ["skip"], [1])
+
+
+@pytest.mark.slow
+def test_a_while_loop_that_one_rank_resumes(run):
+    def program(rank):
+        model, step = DDP(nn.Linear(4, 4)), 3 * rank
+        while step < 6:  # <-
+            model(torch.ones(2, 4)).sum().backward()
+            step += 1
+        dist.barrier()
+
+    assert_advice(run(program), ["starts later"], ["find_unused_parameters"], [1])
+
+
+@pytest.mark.slow
+def test_a_barrier_in_a_match_has_no_zeros_to_add(run):
+    def program(rank):
+        for task in ["save", "train" if rank else "save", "save"]:
+            match task:  # <-
+                case "save":
+                    dist.barrier()
+            dist.all_reduce(torch.ones(1))
+
+    assert_advice(run(program), ["rank 1 skipped the barrier"], ["zeros"], [1])
+
+
+@pytest.mark.slow
+def test_the_outer_of_two_conditions_on_the_rank_is_the_cause(run):
+    def program(rank):
+        def load():
+            if rank == 0:
+                dist.barrier()
+
+        if rank == 0:  # <-
+            load()
+        dist.all_reduce(torch.ones(1))
+
+    assert_advice(run(program), ["Further in"], suspects=[0])
+
+
+@pytest.mark.slow
+def test_a_dict_with_one_more_key_has_no_steps(run):
+    def program(rank):
+        for value in dict.fromkeys("abc"[rank:], 1.0).values():  # <-
+            dist.all_reduce(torch.tensor(value))
+        dist.barrier()
+
+    assert_advice(run(program), ["the same keys"], ["steps"])
+
+
+@pytest.mark.slow
+def test_a_generator_that_leaves_items_out(run):
+    def program(rank):
+        def samples():
+            for size in [1, 1 - rank, 1]:
+                if size:  # <-
+                    yield size
+
+        for size in samples():
+            dist.all_reduce(torch.ones(size))
+        dist.barrier()
+
+    assert_advice(run(program), ["generator can leave items out"], suspects=[1])
+
+
+@pytest.mark.slow
+def test_a_continue_that_leaves_a_parameter_out(run):
+    def program(rank):
+        layer = nn.Linear(4, 4)
+        [layer.weight, layer.bias][rank].sum().backward()
+        for parameter in layer.parameters():
+            if parameter.grad is None:  # <-
+                continue
+            dist.all_reduce(parameter.grad)
+
+    assert_advice(run(program), ["left one out"], ["one shape"])
+
+
+def test_an_abort_is_not_called_a_destroy(run):
+    def program(rank):
+        dist.barrier()
+        if rank == 1:
+            dist.group.WORLD.abort()  # <-
+            return
+        dist.barrier()
+
+    assert_advice(run(program), ["rank 1 aborted the process group"], ["`return`"], [1], "missing")
+
+
+def test_a_logged_key_is_found_in_an_f_string(tmp_path):
+    script = tmp_path / "model.py"
+    script.write_text('self.log(f"acc/{name}", 1)\nself.log(f"{name}", 1)\nself.log(f"loss/{name}", 1)\n')
+    assert lines_that_log("acc/cat", [as_frame(str(script))]) == ["model.py:1"]
+
+
+@pytest.mark.parametrize("trains", ["", "yes"])
+@pytest.mark.slow
+def test_only_a_rank_that_does_not_train_is_sent_round_ddp(run, trains):
+    def program(rank):
+        def evaluate():
+            for _ in range(2):
+                if rank != 0:
+                    continue
+                model(torch.ones(2, 4))
+
+        def tune():
+            if rank != 0:
+                return
+            output = model(torch.ones(2, 4))
+            output.sum().backward()
+
+        model = DDP(nn.BatchNorm1d(4))
+        (tune if os.environ["TRAINS"] else evaluate)()
+        dist.barrier()
+
+    report = assert_advice(run(program, env={"TRAINS": trains}), ["is made on rank 0 only"], suspects=[0])
+    assert ("model.module" in report["advice"][0]) == (not trains)
+
+
+@pytest.mark.slow
+def test_a_queue_that_is_empty_on_both_ranks_by_now(run):
+    def program(rank):
+        model, queue = DDP(nn.Linear(4, 4)), [torch.ones(2, 4)] * (4 - rank)
+        while queue:  # <-
+            model(queue.pop()).sum().backward()
+        dist.barrier()
+
+    assert_advice(run(program), ["is shorter on rank 1"], ["find_unused_parameters"], [1])
+
+
+@pytest.mark.slow
+def test_a_call_in_a_cached_function(run):
+    def program(rank):
+        import functools
+
+        @functools.cache  # <-
+        def count(language):
+            dist.all_reduce(torch.ones(1))
+
+        for language in ["en", "en" if rank else "de"]:
+            count(language)
+            dist.barrier()
+
+    assert_advice(run(program), ["already had the result"], suspects=[1])
+
+
+@pytest.mark.slow
+def test_a_shape_that_the_data_decides(run):
+    def program(rank):
+        counts = torch.bincount(torch.tensor([0, 1 + rank]))  # <-
+        dist.all_reduce(counts)
+
+    assert_advice(run(program), ["bincount() sizes by the data"])

@@ -94,9 +94,17 @@ def describe_calls(evidence: Evidence, calls: Sequence[Posted], waiting: bool, p
     return activities
 
 
+def has_aborted(ending: Ending) -> bool:
+    """An abort ends a group as destroying it does, so only the stack tells them apart."""
+    by_torch = any(frame.function == "_abort_process_group" for frame in ending.frames)
+    return ending.how == "destroyed" and (by_torch or any(".abort(" in frame.source for frame in ending.frames[:1]))
+
+
 def word_ending(ending: Ending, plural: bool = False) -> str:
     if ending.exception:
         return f"raised {ending.exception}"
+    if has_aborted(ending):
+        return "aborted the process group"
     return {
         "killed": f"{'were' if plural else 'was'} killed or crashed",
         "destroyed": "called destroy_process_group()",

@@ -20,11 +20,14 @@ from rankcheck.diagnosis.explain.source.blocks import (
     place_of,
     walk_scope,
 )
+from rankcheck.diagnosis.explain.source.guards import guards_in
 from rankcheck.diagnosis.explain.source.searches import losses_without_a_graph
 from rankcheck.model import TRANSFERS
 
 _MAX_DETOURS = 3
 _EXITS = ("exit", "quit", "sys.exit", "os._exit")
+_TAKES = ("pop", "popleft", "popitem", "get", "get_nowait")
+_CACHES = re.compile(r"(^|\.)(lru_cache|cache|cached_property)\b")
 _SYNC_SWITCHES = ("no_sync", "no_backward_sync", "require_backward_grad_sync", "set_requires_gradient_sync")
 
 
@@ -34,8 +37,10 @@ class Way(Enum):
     RETURN = auto()
     BREAK = auto()  # or whatever else ends a loop from inside
     EXCEPT = auto()
+    RETRY = auto()  # no way around the call: the maker has come to it again, after an exception
     LOOP_END = auto()
     LOOP_START = auto()
+    CACHE = auto()  # a decorator that remembers results
     NO_SYNC = auto()
     CUT_OFF = auto()  # backward() ran, on a loss that no parameter went into
 
@@ -99,7 +104,9 @@ class _Search:
         for index, block in reversed(list(enumerate(self._path))):
             if index >= self._floor:
                 if block.kind is Kind.TRY:
-                    yield from self._handlers(block)
+                    yield from self._handlers(index)
+                elif index >= self._entered and block.kind is Kind.STATEMENT:
+                    yield from self._inside(index)
                 elif index >= self._entered:
                     yield from self._around(block)
             if block.body and index + 1 < len(self._path):
@@ -123,15 +130,39 @@ class _Search:
             yield from self._loop(block)
         elif isinstance(node, ast.If) and block.kind is Kind.BRANCH:
             yield self._weighed(Way.CONDITION, node, block, node.test)
+        elif isinstance(node, ast.Match) and block.kind is Kind.BRANCH:
+            yield self._weighed(Way.CONDITION, node, block, node.subject)
         elif block.kind is Kind.FUNCTION:
             picks = (d for d in getattr(node, "decorator_list", ()) if code.tests_the_rank(d, block.function))
             yield from (self._weighed(Way.CONDITION, decorator, block, decorator) for decorator in picks)
-        elif block.kind is Kind.STATEMENT and not self._maker.in_backward:
-            choice = getattr(node, "value", None)
-            if isinstance(choice, ast.IfExp) and bool(code.calls_in(choice.body)) != bool(code.calls_in(choice.orelse)):
-                yield self._weighed(Way.CONDITION, node, block, choice.test)
+            for cache in (d for d in getattr(node, "decorator_list", ()) if _CACHES.search(ast.unparse(d))):
+                yield Detour(Way.CACHE, place_of(block.frame, cache), Weight.POSSIBLE, block)
 
-    def _handlers(self, block: Block) -> Iterator[Detour]:
+    def _inside(self, index: int) -> Iterator[Detour]:
+        block, inner = self._path[index], self._path[index + 1 : index + 2]
+        library = (frame.function for frame in self._maker.record.frames if not frame.user)
+        callees = {inner[0].frame.function} if inner else {self._maker.op, *library}
+        for guard in () if self._maker.in_backward else guards_in(block.node, callees):
+            yield self._weighed(Way.LOOP_END if guard.is_loop else Way.CONDITION, guard.test, block, guard.test)
+
+    def _is_a_retry(self, index: int) -> bool:
+        """Recognise a loop that ends when its `try` succeeds, and that the passer has left and the maker has not."""
+        loop, node = self._path[index - 1], self._path[index].node
+        if loop.kind is not Kind.LOOP or index - 1 < self._floor or not isinstance(node, ast.Try):
+            return False
+        leaves = (ast.Break, ast.Return)
+        if not isinstance((node.orelse or node.body)[-1], leaves):
+            return False
+        if (ahead := self._passes_ahead(loop)) is not None:
+            return ahead < 0
+        if (attempt := self._maker.variables(loop).get(code.counter(loop), "")).isdigit():
+            return int(attempt) > getattr(code.first_value(loop), "value", 0)
+        gives_up = any(isinstance(each, leaves) for handler in node.handlers for each in walk_scope(handler))
+        return getattr(code.header(loop), "value", None) is True and not gives_up
+
+    def _handlers(self, index: int) -> Iterator[Detour]:
+        block = self._path[index]
+        way, weight = (Way.RETRY, Weight.SHOWN) if self._is_a_retry(index) else (Way.EXCEPT, Weight.POSSIBLE)
         if isinstance(block.node, ast.With):
             yield Detour(Way.EXCEPT, block.place, Weight.POSSIBLE, block, words="suppress()")
         for handler in getattr(block.node, "handlers", ()):
@@ -139,7 +170,7 @@ class _Search:
             ends_the_rank = isinstance(last, ast.Raise) or _is_exit(last)
             some_jump = any(isinstance(node, (ast.Continue, ast.Break, ast.Return)) for node in walk_scope(handler))
             if (some_jump or not ends_the_rank) and "KeyboardInterrupt" not in ast.dump(handler.type or ast.Pass()):
-                yield Detour(Way.EXCEPT, place_of(block.frame, handler), Weight.POSSIBLE, block, words="`except`")
+                yield Detour(way, place_of(block.frame, handler), weight, block, words="`except`")
 
     def _loop(self, loop: Block) -> Iterator[Detour]:
         yield from self._start(loop)
@@ -153,12 +184,21 @@ class _Search:
                 )
                 if own and all(own) and all(theirs):
                     detour = replace(detour, weight=Weight.ALIKE if own == theirs else Weight.SHOWN)
+            elif isinstance(loop.node, ast.While) and self._is_used_up(loop):
+                detour = replace(detour, weight=max(detour.weight, Weight.POSSIBLE))
             yield detour
+
+    def _is_used_up(self, loop: Block) -> bool:
+        """Recognise `while queue:`. What is left of it may look the same on all ranks."""
+        calls = (call.rpartition(".") for call in code.calls_in(loop.node))
+        return any(owner in code.names_in(code.header(loop)) and method in _TAKES for owner, _, method in calls)
 
     def _start(self, loop: Block) -> Iterator[Detour]:
         detour = Detour(Way.LOOP_START, loop.place, Weight.SHOWN, loop, code.first_value(loop))
         if self._differing(detour):
             yield detour
+        elif code.may_start_anywhere(loop) and (self._parting.passes_ahead(loop, tallies=True) or 0) > 1:
+            yield replace(detour, weight=Weight.LIKELY, test=code.header(loop))  # one lost call explains only one pass
 
     def _passes_ahead(self, loop: Block) -> int | None:
         """Compare the counters of a loop that the passer has left. In a later pass of an outer loop they are new."""
@@ -234,7 +274,8 @@ class _Search:
         if way is not Way.LOOP_END and code.tests_the_rank(test, block.function):
             if way is Way.CONDITION and self._is_on_a_subgroup():  # it may only pick the members
                 return detour
-            only_some = way in (Way.CONDITION, Way.RETURN) and self._parting.is_new_to_passer
+            guards = way in (Way.CONDITION, Way.RETURN) or (way is Way.CONTINUE and not code.trains_from(test, block))
+            only_some = guards and self._parting.is_new_to_passer
             if only_some and not calls_backward(self._maker):
                 return replace(detour, weight=Weight.SHOWN, on_the_rank=True)
             return replace(detour, weight=Weight.LIKELY)

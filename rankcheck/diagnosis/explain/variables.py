@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from rankcheck._console import counted
 from rankcheck._ranks import fold
 from rankcheck.diagnosis.evidence import Evidence
 from rankcheck.diagnosis.explain.sides import Side
@@ -138,7 +139,7 @@ def _without_shared_keys(values: _Values) -> _Values:
         own = [key for key in keys[rank] if key not in shared]
         if not keys[rank]:
             return "no keys" if values[rank] == "dict of 0" else values[rank]
-        return f"{len(keys[rank])} keys" + f" with {_few(own)}" * bool(own) if shared else _few(own)
+        return counted(len(keys[rank]), "key") + f" with {_few(own)}" * bool(own) if shared else _few(own)
 
     return {rank: word(rank) for rank in values}
 

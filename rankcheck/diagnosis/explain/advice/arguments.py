@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import ast
 
-from rankcheck.diagnosis.explain.advice.paths import SKIPPED_MODULE
-from rankcheck.diagnosis.explain.advice.situation import Advice, Situation
+from rankcheck.diagnosis.explain.advice.paths import SKIPPED_MODULE, own_input
+from rankcheck.diagnosis.explain.advice.situation import Advice, Situation, either
 from rankcheck.diagnosis.explain.frameworks import DDP_PARAMETERS, DDP_START, DTENSOR
 from rankcheck.diagnosis.explain.sides import Side
 from rankcheck.diagnosis.explain.source import expressions as code
-from rankcheck.diagnosis.explain.source.blocks import Block, Kind, conditions_around, place_of
+from rankcheck.diagnosis.explain.source.blocks import Block, Kind, Path, conditions_around, loops_in, place_of
 from rankcheck.diagnosis.explain.variables import keys_of
 
 ONE_ORDER = "Go through them in one order on every rank, such as sorted()."
+_SIZED_BY_DATA = ("bincount", "unique", "unique_consecutive", "nonzero", "argwhere", "masked_select")
 _BY_FIELD = {
     "split_ranks": "Pass the same split_ranks, with all the parts, on every rank of the parent group.",
     "dtype": "Give the tensor one dtype on every rank, with .to(dtype) if need be.",
@@ -35,7 +36,14 @@ def for_other_modules(situation: Situation) -> Advice | None:
     sides = situation.sides
     if len({side.names.module for side in sides} - {""}) < 2 or any(side.in_backward for side in sides):
         return None
-    return Advice(f"{SKIPPED_MODULE}, or shard it as part of its parent.")
+    fix = f"{SKIPPED_MODULE}, or shard it as part of its parent."
+    path = sides[0].path or () if situation.is_one_line else ()
+    loops = loops_in(path, len(path))
+    if not loops or path[loops[-1]].function is not path[-1].function or not (filters := _filters(path, loops[-1])):
+        return Advice(fix)
+    places = either([place_of(path[-1].frame, each) for each in filters])
+    seen = f"It is likely that the condition at {places} left a module out on some ranks."
+    return Advice(" ".join(filter(None, (seen, own_input(filters[0].test, path[-1]), fix))))
 
 
 def for_other_models(situation: Situation) -> Advice | None:
@@ -55,13 +63,15 @@ def for_other_items(situation: Situation) -> Advice | None:
             continue
         targets = code.names_in(loop.node.target)
         differing = {name: value for name, value in _differing(one, two, loop).items() if name in targets}
-        filters = [b for b in path[index:] if isinstance(b.node, ast.If) and b.function is loop.function]
-        picky = next((b for b in filters if isinstance(b.node, ast.If) and _reads(b.node.test, targets)), None)
-        if picky and differing:
+        picky = next((each for each in _filters(path, index) if _reads(each.test, targets)), None)
+        # Batches differ between ranks in any case. Parameters, names and numbers do so only if the items do.
+        is_over_parameters = any(call.endswith("parameters") for call in code.calls_in(loop.node.iter))
+        is_named = any(value[:1] in "'\"" or value.isdigit() for value in differing.values())
+        if picky and differing and (is_over_parameters or is_named or path[-1].node in ast.walk(picky)):
             return Advice(
                 f"The ranks are at different items of the loop at {loop.place}. It is likely that the condition at "
-                f"{picky.place} left one out on some. Make the call for every item, with zeros where a rank "
-                "has nothing.",
+                f"{place_of(loop.frame, picky)} left one out on some. Make the call for every item, with zeros "
+                "where a rank has nothing.",
                 variables=frozenset(targets),
             )
         if any(value.startswith(("'", '"')) for value in differing.values()):
@@ -103,8 +113,16 @@ def for_a_field(situation: Situation) -> Advice | None:
     return next((Advice(_BY_FIELD[field]) for field in fields if field in _BY_FIELD), None)
 
 
+def _filters(path: Path, loop: int) -> list[ast.If]:
+    """Return the conditions that can keep a pass of a loop from the call: around it, or around a `continue` before."""
+    blocks = [block for block in path[loop:] if block.function is path[loop].function]
+    around = [block.node for block in blocks if isinstance(block.node, ast.If)]
+    before = (each for each in path[loop].body if (each.end_lineno or 0) < path[loop].frame.line)
+    return around + [each for each in before if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Continue)]
+
+
 def _origin(situation: Situation) -> Advice:
-    """Follow a call's arguments back to a variable that differs and is changed under a condition."""
+    """Follow a call's arguments back to a variable that differs, and is sized by the data or set under a condition."""
     if not situation.pair:
         return Advice("")
     one, two = situation.pair
@@ -114,6 +132,10 @@ def _origin(situation: Situation) -> Advice:
         for name in names:
             for statement in (node for changed, node in changes if changed == name):
                 names += sorted((code.names_in(statement) & differing.keys()).difference(names))
+                sizers = (call.rpartition(".")[2] for call in code.calls_in(statement))
+                if sizer := next((each for each in sizers if each in _SIZED_BY_DATA), None):
+                    text = f"It comes from `{name}`, which {sizer}() sizes by the data, at"
+                    return Advice(f"{text} {place_of(block.frame, statement)}.", variables=frozenset([name]))
                 conditions = conditions_around(block.function, statement)
                 if own := next(
                     (c for c in conditions if isinstance(c, ast.If) and block.node not in ast.walk(c)), None

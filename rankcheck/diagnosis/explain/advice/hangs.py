@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rankcheck._ranks import name_ranks
 from rankcheck.diagnosis.evidence import KILLED, Evidence
-from rankcheck.diagnosis.explain.activities import group_of, word_group
+from rankcheck.diagnosis.explain.activities import group_of, has_aborted, word_group
 from rankcheck.diagnosis.explain.advice.situation import SAME_CALLS, Advice, Situation
 from rankcheck.diagnosis.explain.frameworks import recognize
 from rankcheck.diagnosis.find.mismatches import skipped_creation
@@ -44,7 +44,7 @@ def has_left_by_choice(situation: Situation) -> bool:
     """Say whether the missing rank came to the end of its program. Any other ending is its own explanation."""
     finding = situation.finding
     ending = situation.evidence.ending(finding.suspects[0], finding.calls[0].call.group)
-    return ending is not None and not ending.exception and ending.how not in ("vanished", "killed")
+    return not (ending is None or ending.exception or ending.how in ("vanished", "killed") or has_aborted(ending))
 
 
 def for_a_group_never_made(situation: Situation) -> Advice | None:

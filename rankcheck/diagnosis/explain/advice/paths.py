@@ -9,8 +9,10 @@ from rankcheck.diagnosis.explain.advice.situation import SAME_CALLS, Advice, Sit
 from rankcheck.diagnosis.explain.detours import Detour, Way
 from rankcheck.diagnosis.explain.frameworks import ALL_MUST_JOIN, DDP_BUCKET, DDP_BUFFERS, DDP_REBUILD, JOIN
 from rankcheck.diagnosis.explain.parting import Parting, calls_backward
-from rankcheck.diagnosis.explain.source.blocks import Kind, common
-from rankcheck.diagnosis.explain.source.expressions import calls_in, local_input, names_in, tests_the_rank
+from rankcheck.diagnosis.explain.source.blocks import Block, Kind, common
+from rankcheck.diagnosis.explain.source.expressions import calls_in, local_input, names_in, tests_the_rank, trains_from
+from rankcheck.diagnosis.explain.source.searches import filters_of
+from rankcheck.model import MONITORED_BARRIER
 
 EXTRA_CALL = f"{SAME_CALLS} Move the call out of the condition, and keep only the printing or saving under it."
 JOINT_SAVE = "It looks like one rank's work, but all take part in it. Call it on every rank, outside the condition."
@@ -32,6 +34,9 @@ _CALL_ANYWAY = (
     "A rank cannot skip a call alone. Make it on every rank, with zeros where a rank has nothing to add, or "
     "all_reduce the flag, so that all skip or none does."
 )
+_MEET_ANYWAY = f"A rank cannot skip a call alone. {_DECIDE_TOGETHER}"
+_SAME_ITEMS = "Let every rank go through the same {items}, in the same order, even those for which it has nothing."
+_NOTHING_TO_ADD = ("barrier", MONITORED_BARRIER, "broadcast", "scatter")
 _DATA = re.compile(r"loader|batches|data|_dl$|^dl$", re.IGNORECASE)
 
 # For each way: how a rank skips a call by it, and the fix.
@@ -45,10 +50,19 @@ _WAYS = {
         "A rank cannot skip a step alone. Let the exception end the job, or catch it before the call and all_reduce a "
         "flag, so that all skip or none does.",
     ),
+    Way.RETRY: (
+        "after an exception that the {words} at {place} caught",
+        "A rank cannot try again alone, since the others have gone on. Let the exception end the job, or all_reduce a "
+        "flag, so that all try again or none does.",
+    ),
     Way.LOOP_END: ("because the loop at {place} is shorter there", f"{SAME_STEPS}."),
     Way.LOOP_START: (
         "because the loop at {place} starts later there",
         "Start every rank at the same step: after a resume, load or broadcast it on all of them.",
+    ),
+    Way.CACHE: (
+        "because the cache at {place} already had the result",
+        "Keep calls out of a cached function, or fill the cache on every rank at the same point.",
     ),
     Way.NO_SYNC: (
         "because it turned synchronisation off at {place}",
@@ -63,18 +77,21 @@ def for_a_call_on_some_ranks(situation: Situation) -> Advice | None:
     if not situation.parting or _are_branches_of_one_call(situation):
         return None
     parting, detours = situation.parting
-    maker, detour = parting.maker, next((each for each in detours if each.on_the_rank), None)
-    if detour is None:
+    maker, picks = parting.maker, [each for each in detours if each.on_the_rank]
+    if not picks:
         return None
-    trains = any(call.endswith("backward") for each in detour.block.body for call in calls_in(each))
-    only_runs_forward = maker.framework in (DDP_BUFFERS, DDP_REBUILD) and not (trains and detour.way is Way.CONDITION)
+    detour = picks[-1] if all(each.way is Way.CONDITION for each in picks) else picks[0]  # the outermost
+    trains = detour.test and trains_from(detour.test, detour.block)
+    only_runs_forward = maker.framework in (DDP_BUFFERS, DDP_REBUILD) and not trains
     if _fork(situation) and not only_runs_forward:  # the other branch has a call too
         return None
-    if detour.way is Way.RETURN:
+    if detour.way in (Way.RETURN, Way.CONTINUE):
         seen = f"The {maker.op} is made on {maker.who} only: {detour.words}, takes the others past it."
         fix = f"{SAME_CALLS} Let every rank get as far as the call, and guard only the work that one rank does."
     else:
         seen = f"The {maker.op} on {maker.who} is under a condition on the rank, at {detour.place}."
+        if inner := [each.place for each in picks if each.way is Way.CONDITION and each.place != detour.place]:
+            seen += f" Further in, {either(inner)} tests the rank too."
         fix = SAME_KEYS if maker.names.key else JOINT_SAVE if maker.framework.endswith(ALL_MUST_JOIN) else EXTRA_CALL
     return Advice(f"{seen} {INNER_MODEL if only_runs_forward else fix}", maker.ranks, _read_by(detours))
 
@@ -108,6 +125,8 @@ def for_a_detour(situation: Situation) -> Advice | None:
     is_extra = len(maker.ranks) < len(passer.ranks) or bool(situation.shift and not situation.shift.skipped)
     if ways == {Way.CUT_OFF}:
         seen = f"It is likely that {passer.who} ran backward() without reducing any gradient, {how}."
+    elif ways == {Way.RETRY}:
+        seen, suspects = f"It is likely that {maker.who} came to the {maker.op} again, {how}.", maker.ranks
     elif ways == {Way.LOOP_END} and is_extra:
         seen, suspects = f"It is likely that the loop at {first.place} is longer on {maker.who}.", maker.ranks
     elif ways == {Way.LOOP_END}:
@@ -116,14 +135,15 @@ def for_a_detour(situation: Situation) -> Advice | None:
         seen = f"It is likely that {passer.who} left the loop early, {how}."
     elif ways == {Way.CONDITION} and _is_unusual(situation, parting):
         seen, suspects = f"It is likely that the {maker.op} on {maker.who} is an extra one, {how}.", maker.ranks
-        fix = _DECIDE_TOGETHER if fix in (SKIPPED_STEP, _CALL_ANYWAY) else fix
+        fix = _DECIDE_TOGETHER if fix in (SKIPPED_STEP, _CALL_ANYWAY, _MEET_ANYWAY) else fix
     else:
         ran_backward = not ways.isdisjoint((Way.CUT_OFF, Way.NO_SYNC))
         call = f"the {maker.op} in backward()" if maker.in_backward else f"the {maker.op} at {maker.place}"
         what = "backward()" if calls_backward(maker) and not ran_backward else call
         seen = f"It is likely that {passer.who} skipped {what} {how}."
     counts = _counts(parting) if ways & {Way.LOOP_END, Way.BREAK} and not situation.shift else ""
-    return Advice(" ".join(filter(None, (seen, _own_input(first), counts, fix))), suspects, _read_by(detours))
+    sentences = seen, own_input(first.test, first.block), counts, _filtered(parting, first), fix
+    return Advice(" ".join(filter(None, sentences)), suspects, _read_by(detours))
 
 
 def for_unequal_counts(situation: Situation) -> Advice | None:
@@ -159,8 +179,12 @@ def _fix(parting: Parting, detour: Detour) -> str:
         if maker.in_backward:
             return f"{SAME_STEPS}: pad or trim the shards, as DistributedSampler does{join}."
         return f"{SAME_STEPS}, or make the call once, after the loop." if not maker.framework else f"{SAME_STEPS}."
+    if detour.way is Way.LOOP_END and detour.test and not (maker.in_backward or maker.framework):
+        calls = {call.rpartition(".")[2] for call in calls_in(detour.test)}
+        if calls.isdisjoint(("range", "trange")):
+            return _SAME_ITEMS.format(items="items" if calls.isdisjoint(("items", "keys", "values")) else "keys")
     if detour.way in (Way.CONDITION, Way.CONTINUE, Way.RETURN) and not maker.in_backward and not maker.framework:
-        return _CALL_ANYWAY
+        return _MEET_ANYWAY if maker.op in _NOTHING_TO_ADD else _CALL_ANYWAY
     return _WAYS[detour.way][1]
 
 
@@ -168,8 +192,15 @@ def _skipped_module(under_fsdp: bool) -> str:
     return SKIPPED_MODULE + (", or shard it as part of its parent." if under_fsdp else ".")
 
 
-def _own_input(detour: Detour) -> str:
-    source = local_input(detour.test, detour.block.function) if detour.test else ""
+def _filtered(parting: Parting, detour: Detour) -> str:
+    if detour.way is not Way.LOOP_END or not detour.test:
+        return ""
+    places = filters_of(detour.test, detour.block.function, parting.maker.files)
+    return f"The loop's generator can leave items out, at {either(places)}." if places else ""
+
+
+def own_input(test: ast.expr | None, block: Block) -> str:
+    source = local_input(test, block.function) if test else ""
     return f"That depends on {source}, which need not give all ranks the same answer." if source else ""
 
 

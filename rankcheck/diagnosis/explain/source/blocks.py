@@ -20,7 +20,7 @@ _SCOPES = (*FUNCTIONS, ast.ClassDef, ast.Lambda)
 class Kind(Enum):
     FUNCTION = auto()  # or a module
     LOOP = auto()
-    BRANCH = auto()  # of an `if`
+    BRANCH = auto()  # of an `if` or a `match`
     TRY = auto()  # or `with suppress(...)`
     OTHER = auto()  # a `with`, a handler, a loop's `else`
     STATEMENT = auto()  # the one that makes the call, or calls the next function
@@ -138,7 +138,7 @@ def _parts(statement: ast.stmt) -> Iterator[tuple[str, Sequence[ast.stmt]]]:
 def _kind(statement: ast.stmt, part: str) -> Kind:
     if isinstance(statement, _SCOPES):
         return Kind.FUNCTION
-    if isinstance(statement, ast.If):
+    if isinstance(statement, (ast.If, ast.Match)):
         return Kind.BRANCH
     if isinstance(statement, (ast.For, ast.While)) and part == "body":
         return Kind.LOOP

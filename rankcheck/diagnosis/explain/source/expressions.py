@@ -107,6 +107,12 @@ def calls_only_builtins(node: ast.AST) -> bool:
     return all(map(_SAME_EVERYWHERE.search, calls_in(node)))
 
 
+def trains_from(test: ast.expr, block: Block) -> bool:
+    """Say whether a block calls backward() under a condition or after it."""
+    later = (each for each in block.body if (each.end_lineno or 0) >= getattr(test, "lineno", 0))
+    return any(call.endswith("backward") for each in later for call in calls_in(each))
+
+
 def header(loop: Block) -> ast.expr:
     """Return what a loop goes through, or its condition."""
     assert isinstance(loop.node, (ast.For, ast.While))
@@ -133,6 +139,14 @@ def counter(loop: Block) -> str:
 def first_value(loop: Block) -> ast.expr | None:
     call = _counting_call(loop)
     return call.args[0] if call and dotted(call.func).endswith("range") and len(call.args) == 2 else None
+
+
+def may_start_anywhere(loop: Block) -> bool:
+    """Recognise a `while` over a count that does not simply begin at one fixed number."""
+    if not isinstance(loop.node, ast.While) or (name := tally(loop)) not in names_in(loop.node.test):
+        return False
+    values = values_of(name, loop.function)
+    return len(values) != 1 or not isinstance(values[0], ast.Constant)
 
 
 def tally(loop: Block) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 from collections.abc import Iterable, Iterator
 
-from rankcheck.diagnosis.explain.source.blocks import FUNCTIONS, Block, parse, place_of, walk_scope
-from rankcheck.diagnosis.explain.source.expressions import calls_in, changes, dotted, names_in
+from rankcheck.diagnosis.explain.source.blocks import FUNCTIONS, Block, conditions_around, parse, place_of, walk_scope
+from rankcheck.diagnosis.explain.source.expressions import calls_in, changes, dotted, names_in, values_of
 from rankcheck.model import Frame
 
 _MAX_FILES = 16
@@ -42,9 +43,29 @@ def lines_that_log(key: str, files: Iterable[Frame]) -> list[str]:
         place_of(frame, node)
         for frame, node in _nodes(files)
         if isinstance(node, ast.Call) and dotted(node.func).endswith((".log", ".log_dict")) and node.args
-        if any(isinstance(part, ast.Constant) and part.value == key for part in ast.walk(node.args[0]))
+        if any(_can_spell(part, key) for part in ast.walk(node.args[0]))
     ]
     return places[:_MAX_PLACES]
+
+
+def _can_spell(node: ast.AST, text: str) -> bool:
+    if isinstance(node, ast.JoinedStr) and any(isinstance(part, ast.Constant) for part in node.values):
+        parts = (re.escape(str(part.value)) if isinstance(part, ast.Constant) else ".*" for part in node.values)
+        return bool(re.fullmatch("".join(parts), text))
+    return isinstance(node, ast.Constant) and node.value == text
+
+
+def filters_of(items: ast.expr, function: ast.AST, files: Iterable[Frame]) -> list[str]:
+    """Return the conditions by which a generator that a loop goes through can leave items out."""
+    sources = [items, *(value for name in names_in(items) for value in values_of(name, function))]
+    called = {call.rpartition(".")[2] for source in sources for call in calls_in(source)}
+    places: list[str] = []
+    for frame, node in _nodes(files):
+        if isinstance(node, FUNCTIONS) and node.name in called:
+            turns = [each for each in walk_scope(node) if isinstance(each, (ast.Yield, ast.Continue))]
+            if any(isinstance(each, ast.Yield) for each in turns):
+                places += (place_of(frame, c) for each in turns for c in conditions_around(node, each)[:1])
+    return list(dict.fromkeys(places))[:_MAX_PLACES]
 
 
 def lines_that_apply(backward: Frame, files: Iterable[Frame]) -> list[str]:
