@@ -41,6 +41,44 @@ def test_a_rank_that_caught_its_error_may_take_long_to_shut_down(run, mode):
     assert job.codes == [0, 0], job.output
 
 
+@both_modes
+@pytest.mark.parametrize("call", ["irecv", "all_reduce"])
+def test_a_call_to_a_missing_rank_does_not_stop_another_group(run, mode, call):
+    def program(rank):
+        healthy, doomed = dist.new_group([0, 1]), dist.new_group([0, 2])
+        if rank == 0 and sys.argv[1] == "irecv":
+            work = dist.irecv(torch.ones(1), 2)
+        dist.barrier()
+        if rank == 2:
+            os._exit(0)
+        if rank == 0 and sys.argv[1] == "all_reduce":
+            work = dist.all_reduce(torch.ones(1), group=doomed, async_op=True)
+        for _ in range(50):
+            dist.all_reduce(torch.ones(1), group=healthy)
+            time.sleep(0.025)
+        if rank == 0:
+            with pytest.raises(rankcheck.MissingRankError):
+                work.wait()
+
+    job = run(program, 3, args=[call], env={"RANKCHECK": mode})
+    assert job.codes == [0, 0, 0] and (job.report["kind"], job.report["suspects"]) == ("missing", [2]), job.output
+
+
+def test_async_calls_to_a_missing_rank_raise_where_they_are_waited_for(run):
+    def program(rank):
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        for work in [dist.all_reduce(torch.ones(size), async_op=True) for size in (1, 2, 3)]:
+            with pytest.raises(rankcheck.MissingRankError):
+                work.wait()
+        with pytest.raises(rankcheck.MissingRankError):
+            dist.all_reduce(torch.ones(1), async_op=True)
+
+    job = run(program)
+    assert job.codes == [0, 0] and (job.report["kind"], job.report["suspects"]) == ("missing", [1]), job.output
+
+
 def test_watch_mode_leaves_a_rank_that_a_deadlock_does_not_concern(run):
     def program(rank):
         if rank < 2:

@@ -192,7 +192,7 @@ class Engine:
         log.serial += 1
         self._context.now = now
         call = Call(log.serial, group, channel, request, site, thread, now)
-        if self._verdicts.latest and self._verdicts.refuses(call):
+        if self._verdicts.latest and self._verdicts.stops(call):
             return call
         if request.detail:
             call.detail = _with_names(request.detail, *names) if names else request.detail

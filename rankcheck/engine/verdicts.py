@@ -16,7 +16,7 @@ from rankcheck.engine.launches import Launches
 from rankcheck.engine.news import Verdict
 from rankcheck.engine.roster import Roster
 from rankcheck.engine.snapshot import Snapshots
-from rankcheck.model import AGREED, STOP, Call, Group, Standing
+from rankcheck.model import AGREED, ASYNC, CLOSE, CREATE, FORWARD, STOP, WITHHELD, Call, FaultKind, Group, Standing
 from rankcheck.report import Report
 
 _AFTERMATH_SECONDS = 10.0  # a fault this soon after a fatal one is taken to follow from it
@@ -51,6 +51,7 @@ class Verdicts:
         self._collectives = collectives
         self._snapshots = snapshots
         self._launches = launches
+        self._stops_any_call: Report | None = None  # the pending error, if the rank must not go on in other groups
         self._queue: deque[Verdict] = deque()  # the first is being published
         self._deferred: deque[Callable[[], None]] = deque()
         self._stopped_rounds: dict[tuple[int, int], Report] = {}
@@ -78,11 +79,14 @@ class Verdicts:
         else:
             then()
 
-    def refuses(self, call: Call) -> bool:
-        """Stop a new call if an earlier fault concerns it."""
+    def stops(self, call: Call) -> bool:
+        """Stop a new call if an earlier fault concerns it. It raises at once, or else when it is waited for."""
         turn = (call.channel.id, call.sequence)
-        call.stopped_by = self.pending_error or call.group.broken_by or self._stopped_rounds.get(turn)
-        if call.stopped_by:
+        call.stopped_by = self._stops_any_call or call.group.broken_by or self._stopped_rounds.get(turn)
+        if call.stopped_by and call.stopped_by is self.pending_error and self._is_left_to_its_handle(call):
+            self._interrupt(call.group)
+            self._log.move(call, FORWARD)
+        elif call.stopped_by:
             self._log.move(call, STOP)
             if turn in self._stopped_rounds:
                 self._collectives.skip(call)
@@ -125,11 +129,12 @@ class Verdicts:
     def delivered(self, report: Report) -> None:
         """The program has had an error for this fault, ours or the backend's, and decides for itself from here on."""
         remember(self._delivered, report.id, None, _MAX_REMEMBERED)
-        self.pending_error = None
+        self.pending_error = self._stops_any_call = None
 
     def waive(self) -> None:
         """The program has aborted a group, so it is dealing with the fault itself."""
-        self.pending_error, self._unwakeable = None, False
+        self.pending_error = self._stops_any_call = None
+        self._unwakeable = False
 
     def may_have_left_a_call_stuck(self) -> bool:
         """Say whether a backend has a call on a broken group that is not known to have ended or been woken."""
@@ -160,7 +165,7 @@ class Verdicts:
         if verdict.round:
             remember(self._stopped_rounds, verdict.round, report, _MAX_REMEMBERED)
         if verdict.ends_job and not self.ends_job:
-            self.ends_job = self.pending_error = report
+            self.ends_job = self.pending_error = self._stops_any_call = report
             self._stopped_at = self._context.now
         for group in self._groups.live.values():
             if verdict.ends_job or group.id in verdict.groups:
@@ -185,16 +190,26 @@ class Verdicts:
             return  # it may well have ended, which gives no cause for an error. If it has not, it is still watched.
         call.stopped_by = report
         self._stopped_at = self._context.now
-        self._collectives.close(call, STOP)
-        if not call.forwarded:
+        self._collectives.close(call, CLOSE if self._is_left_to_its_handle(call) else STOP)
+        if call.stage is WITHHELD:
             return
         self.pending_error = report
+        # On the host, a call to a missing rank merely fails, and its own wait says so.
+        if report.kind != FaultKind.MISSING or call.request.on_device:
+            self._stops_any_call = report
         if verdict.recoverable:  # it was let go after the ranks were asked
             call.group.broken_by = report
         if call.launch and not call.completed:  # whatever is launched after it would wait for it
             call.group.broken_by = report
         if call.group.broken_by and not call.completed:
             self._interrupt(call.group)
+
+    def _is_left_to_its_handle(self, call: Call) -> bool:
+        """If a rank is missing, an unchecked async collective fails in `wait()`, so programs catch it only there."""
+        request, report = call.request, call.stopped_by
+        is_collective = not request.is_transfer and request.op != CREATE
+        returns_a_handle = is_collective and request.manner is ASYNC and not request.on_device and call.site.is_direct()
+        return returns_a_handle and not self._stops_any_call and report is not None and report.kind == FaultKind.MISSING
 
     def _interrupt(self, group: Group) -> None:
         def interrupted(woken: bool) -> None:

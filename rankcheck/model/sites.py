@@ -10,6 +10,8 @@ from rankcheck.model.frames import Frame
 from rankcheck.model.ids import stable_hash
 from rankcheck.model.records import SiteRecord
 
+_PUBLIC_FUNCTIONS = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger", "rankcheck.distributed")
+
 
 class Site:
     """A chain of frames. `key` is the same on every host, wherever it keeps the source."""
@@ -38,6 +40,10 @@ class Site:
     def record(self, frames: tuple[Frame, ...]) -> SiteRecord:
         """`frames` are this site's, in the form in which they are to be kept."""
         return SiteRecord(frames, self.calls, self.forward, self.thread, self.started)
+
+    def is_direct(self) -> bool:
+        """Say whether the user's own code makes the call, and not a framework such as DDP."""
+        return next((frame.user for frame in self.frames if not frame.module.startswith(_PUBLIC_FUNCTIONS)), False)
 
     def users_chain(self) -> str | None:
         places = [f"{os.path.basename(frame.file)}:{frame.line}" for frame in self.frames if frame.user]
