@@ -11,6 +11,7 @@ from typing import Any
 MASK = "<masked>"
 _WORDS = (
     r"secret|passw|passphrase|pwd|credential|cookie|bearer|authoriz|(?<![a-z])(?:dsn|pin)(?![a-z]|[_-]mem)"
+    r"|(?:db|pg|sql|redis|smtp|ftp|ssh)pass(?![a-z])"
     r"|(?:api|access|account|private|encryption|signing|license|ssh|wandb|aws|openai|hf)[ ._-]?key"
 )
 # A model's tokens are no secrets: pad_token, token_ids.
@@ -26,6 +27,7 @@ _VALUE = re.compile(
     # Names start like these too, but have no run so long, nor a capital before a digit: hf_generate, sk-learn.
     r"|\b(?:hf_|sk[-_])(?=[\w-]{0,200}?(?:[A-Za-z0-9]{16}|[A-Z]\d))[\w-]{12,}"
     r"|(?<=://)(?:[^/\s@:]*:\S+|[^/\s@]+)(?=@)"
+    r"|(?:(?<=\s-u )|(?<=\s--user ))[\"']?[\w.@-]+:(?!\d+\b)\S+"  # as curl takes them
     r"|(?:(?<=hooks\.slack\.com/)|(?<=/api/webhooks/))[\w/-]+"
     r"|-----BEGIN.*?(?:-----END[ A-Z]*-----|\Z)"
     r"|(?<=[Bb]earer )[^\s\"']+"

@@ -22,6 +22,8 @@ from rankcheck.report import Activity, Cause, render_page
         "{'token': 'hunter2'}",
         "os.environ['WANDB_API_KEY'] = 'hunter2'",
         "DB_PASSWORD=hunter2== python",
+        "DBPASS=hunter2 python",
+        "curl -u bob:hunter2 localhost",
         "https://example.com/data?key=hunter2&sig=hunter2%3D&page=1",
         "postgres://user:hun/hunter2@db/name",
         "postgres://user:p@hunter2@db/name",
