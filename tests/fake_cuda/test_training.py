@@ -109,3 +109,30 @@ def test_a_dtensors_replicas_draw_alike_and_its_shards_differ(on_gpus):
         dist.destroy_process_group()
 
     on_gpus(program).assert_clean()
+
+
+@pytest.mark.slow
+def test_attention_on_dtensors_computes_what_one_process_would(on_gpus):
+    def program(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+        from torch.nn.functional import scaled_dot_product_attention as attend
+
+        mesh = init_device_mesh("cuda", (2,))
+        torch.manual_seed(0)
+        for how in (Shard(0), Shard(1), Shard(2), Replicate()):
+            shapes = [(3, 4, 6, 8), (3, 2, 6, 8), (3, 2, 6, 8), (4, 6, 6)]  # query, key, value and mask
+            wholes = [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
+            placements = [how, how, how, Replicate()]
+            shards = [
+                distribute_tensor(each.detach(), mesh, [p]).requires_grad_() for each, p in zip(wholes, placements)
+            ]
+            expected, result = attend(*wholes, enable_gqa=True), attend(*shards, enable_gqa=True)
+            assert result.placements == (how,)
+            expected.square().sum().backward(), result.full_tensor().square().sum().backward()
+            torch.testing.assert_close(result.full_tensor(), expected)
+            torch.testing.assert_close([each.grad.full_tensor() for each in shards], [each.grad for each in wholes])
+            assert attend(*shards[:3], is_causal=True, enable_gqa=True).placements == (how,)
+        dist.destroy_process_group()
+
+    on_gpus(program).assert_clean()

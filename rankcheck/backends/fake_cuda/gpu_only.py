@@ -35,7 +35,7 @@ _PACKAGES = {
 _CUSTOM_KERNEL = "a custom CUDA kernel"
 _NO_CPU_KERNEL = re.compile(r"Could not run '([^']+)' with arguments from the '\w*CPU' backend")
 _ERRORS = {
-    re.compile(r"flash.?att(entio)?n.*(install|GPU|CUDA|CPU)", re.IGNORECASE): "flash-attention",
+    re.compile(r"flash.?att(entio)?n.*(install|GPU|CUDA|(?<!_for_)CPU)", re.IGNORECASE): "flash-attention",
     re.compile(r"must be (a CUDA tensor|on CUDA)|is_cuda\(\)|libcud(a|art)\.so|CUDA_HOME|\bnvcc\b"): _CUSTOM_KERNEL,
     re.compile(r"from the '\w*CUDA' backend|support for cuda devices"): "this use of CUDA",
     re.compile(r"named '\w+_cuda'|no kernel registered for .*cpu|kernel registered for cpu"): _CUSTOM_KERNEL,

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from rankcheck.backends.fake_cuda import (
+    attention,
     collectives,
     ddp,
     devices,
@@ -172,6 +173,7 @@ TABLE: dict[str, Rule] = {
     "torch: compile": around(kernels.compile_),
     "torch.cuda: make_graphed_callables": instead(kernels.ungraphed),
     "torch._C: _set_sdp_use_math": around(lambda plain, enabled: plain(True)),  # the one kernel that always applies
+    "torch.nn.functional: scaled_dot_product_attention": around(attention.attend),
     "torch.nn.attention.flex_attention: _validate_device": _ignored,
     "torch: batch_norm_stats batch_norm_gather_stats_with_counts batch_norm_elemt batch_norm_backward_reduce "
     "batch_norm_backward_elemt": lambda original: getattr(kernels, original.__name__),
