@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 import shlex
+import textwrap
 from pathlib import Path
 
 from rankcheck._console import printable, say, write
@@ -18,6 +19,7 @@ from rankcheck.report import Report, save_report
 from rankcheck.settings import FAKE_CUDA, Settings
 
 _MAX_RANKS = 1024
+_WIDTH = 108
 _USAGE = """\
 rankcheck run [options] SCRIPT [ARG ...]
        rankcheck run [options] -m MODULE [ARG ...]
@@ -84,7 +86,7 @@ def _summarise(verdict: Verdict, result: Result) -> None:
     write("\n")
     say(f"{verdict.name}: {verdict.reason}")
     for report in verdict.reports[:1]:  # the whole of it is above, behind every rank's traceback
-        write("".join(f"  {line}\n" for line in report.summary().splitlines()[1:]))
+        write("".join(f"  {line}\n" for line in [*report.summary().splitlines()[1:], *_advice(report)]))
     if verdict.details:
         write(verdict.details + "\n")
     if result.overdue and verdict.code == Exit.TIMEOUT:
@@ -92,6 +94,11 @@ def _summarise(verdict: Verdict, result: Result) -> None:
     if result.restart_prevented:
         say("the launcher was ended, since a restart would fail again")
     say(f"{word_counts(result.outcomes)} in {result.seconds:.1f} s; exit code {verdict.code:d}")
+
+
+def _advice(report: Report) -> list[str]:
+    """Return the advice, which names the line to change. The summary has only the lines that failed."""
+    return textwrap.wrap(printable(" ".join(report.advice)), _WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def _save_timeout(report: Report, reason: str) -> None:

@@ -82,6 +82,12 @@ def test_each_end_has_its_exit_code(command, body, code, words):
     assert done.stderr.endswith(f"exit code {code}\n") and "::error" not in done.stdout
 
 
+def test_the_verdict_names_the_line_to_change(command):
+    command.write(SOUND + "if rank == 0:\n    dist.all_reduce(ones(3))\ndist.barrier()")
+    verdict = command("run", "train.py").stderr.partition("\nrankcheck: desync: ")[2]
+    assert f"train.py:{command.line_of('if rank == 0')}" in verdict, verdict
+
+
 def test_a_desync_in_watch_mode_is_a_desync(command):
     command.write(SOUND + "if rank: dist.barrier()")
     done = command("run", "train.py", RANKCHECK="watch")
