@@ -105,6 +105,14 @@ def test_a_desync_in_a_gpu_script_is_reported_at_its_line(command):
     assert result.returncode == 3 and f"train.py:{command.line_of('all_reduce(')} " in result.stderr, result.stderr
 
 
+@pytest.mark.parametrize(("package", "needs_gpu"), [("flash_attn_interface", True), ("not_installed", False)])
+def test_an_import_that_fails_before_torch_is_imported(command, package, needs_gpu):
+    command.write(f"import {package}\nimport torch", "")
+    result = command("run", "--cpu", "train.py")
+    expected = f"needs a real GPU, at train.py:{command.line_of(package)}   import {package}"
+    assert result.returncode == 1 and (expected in result.stderr) == needs_gpu, result.stderr
+
+
 @pytest.mark.slow
 def test_around_a_launcher_that_counts_the_gpus(command):
     command.write(PROGRAM, "")

@@ -14,24 +14,11 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from rankcheck.backends.fake_cuda.patching import Rule, around
+from rankcheck.backends.gpu_packages import GPU_PACKAGES
 from rankcheck.capture import describe_ending, module_of, stack_of, walk
 from rankcheck.model import Frame, Origin, origin_of
 from rankcheck.wrapper import note_outcome
 
-_PACKAGES = {
-    "triton": "Triton",
-    "flash_attn": "flash-attention",
-    "flash_attn_interface": "flash-attention",
-    "flash_attn_2_cuda": "flash-attention",
-    "transformer_engine": "Transformer Engine",
-    "xformers": "xFormers",
-    "apex": "Apex",
-    "cupy": "CuPy",
-    "pycuda": "PyCUDA",
-    "liger_kernel": "Liger Kernel",
-    "mamba_ssm": "mamba_ssm",
-    "deep_ep": "DeepEP",
-}
 _CUSTOM_KERNEL = "a custom CUDA kernel"
 _NO_CPU_KERNEL = re.compile(r"Could not run '([^']+)' with arguments from the '\w*CPU' backend")
 _ERRORS = {
@@ -105,8 +92,8 @@ class _MissingPackages:
     """The last import hook, which is asked only about what no other has found."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in _PACKAGES and _is_users_import(sys._getframe(1)):
-            _note(_PACKAGES[name], f"ModuleNotFoundError: No module named {name!r}", stack_of(sys._getframe()))
+        if name in GPU_PACKAGES and _is_users_import(sys._getframe(1)):
+            _note(GPU_PACKAGES[name], f"ModuleNotFoundError: No module named {name!r}", stack_of(sys._getframe()))
 
 
 def _is_users_import(start: FrameType) -> bool:
@@ -125,7 +112,7 @@ def _what_raised(error: BaseException) -> str:
     modules = [module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
     if isinstance(error, ImportError):
         modules.append(error.name or "")
-    packages = (_PACKAGES.get(module.partition(".")[0]) for module in modules)
+    packages = (GPU_PACKAGES.get(module.partition(".")[0]) for module in modules)
     return next(filter(None, packages), "") or _what_says(str(error))
 
 
@@ -136,7 +123,7 @@ def _what_says(text: str) -> str:
 
 
 def _note(what: str, error: str, frames: Sequence[Frame], fatal: bool = False) -> None:
-    frame = next((frame for frame in frames if frame.user and frame.module.partition(".")[0] not in _PACKAGES), None)
+    frame = next((frame for frame in frames if frame.user and frame.module.partition(".")[0] not in GPU_PACKAGES), None)
     place = f"{frame.place}   {frame.source}".strip() if frame else ""
     if (what, place, fatal) not in _noted:
         _noted.add((what, place, fatal))
