@@ -6,6 +6,7 @@ import contextlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from urllib.parse import parse_qsl, urlsplit
 
 from rankcheck.backends.cpu import check_rank, store_errors
@@ -46,6 +47,7 @@ def rendezvous(init_method: str | None, store: Store | None, rank: int, size: in
         rank, size = check_rank(rank, size)
         if os.environ.get(_AGENT_STORE) == "True" and os.environ.get("MASTER_PORT") == str(port):
             with store_errors():  # torchrun holds the port, with a store that only torch's client can talk to
+                import_module("torch")  # first, since it may switch rankcheck on, which needs the whole adapter
                 from rankcheck.backends.torch import connect_to_store
 
                 store = connect_to_store(host, port, timeout)

@@ -55,6 +55,7 @@ def test_it_runs_under_torchrun(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, str(script)]
     done = subprocess.run(command, env=clean_environment(tmp_path, RANKCHECK=1), capture_output=True, timeout=300)
     assert done.returncode == 0 and b"rankcheck: checking 2 ranks" in done.stderr, done.stderr
+    assert b"unchecked" not in done.stderr
 
 
 def test_subgroups_translate_ranks(run):
