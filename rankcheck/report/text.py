@@ -138,8 +138,11 @@ def activity_rows(activities: Sequence[Activity], most: int = _MAX_ACTIVITIES) -
     for activity in activities[:most]:
         others = [other.frames for other in activities[:most] if other.frames != activity.frames]
         rows += _labelled(name_ranks(activity.ranks), list(_activity(activity, others)))
-    if rest := {rank for activity in activities[most:] for rank in activity.ranks}:
-        rows.append(("others", [(f"{name_ranks(rest)}: not shown here", "")]))
+    shown, cut = ({rank for each in part for rank in each.ranks} for part in (activities[:most], activities[most:]))
+    if cut & shown:
+        rows.append(("more", [(f"further calls of {name_ranks(cut & shown)} are left out", "")]))
+    if cut - shown:
+        rows.append(("others", [(f"{name_ranks(cut - shown)}: not shown here", "")]))
     return rows
 
 
