@@ -234,3 +234,16 @@ def test_under_a_compiled_optimizer(job):
             step()
 
     drifts(job(program), "settings differ: lr")
+
+
+@pytest.mark.slow
+def test_a_second_backward_that_did_not_come_through_the_wrapper(job):
+    def program(rank):
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for batch in batches(rank):
+            model(batch).backward()
+            model.module.body(batch).sum().backward()
+            descend(optimizer)
+
+    assert drifts(job(program), "the gradients already differed")["advice"][0].endswith("through the wrapper.")

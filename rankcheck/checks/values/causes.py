@@ -259,7 +259,9 @@ _UNDER_DDP = (Basis.DDP, Basis.FROZEN)
 _ON_WRITES = "Change parameters in the same way on every rank, or broadcast them afterwards."
 _ON_EARLY_WRITES = "DDP copies rank 0's parameters only when it is built. Initialise them before that."
 _AFTER_REDUCTION = "clip, scale or add to them in the same way on every rank."
-_ON_GRADIENTS = dict.fromkeys(_UNDER_DDP, f"After DDP has reduced the gradients, {_AFTER_REDUCTION}") | {
+_SECOND_BACKWARD = "A further backward() is reduced only if it has a forward of its own through the wrapper."
+_AFTER_DDP = f"After DDP has reduced the gradients, {_AFTER_REDUCTION} {_SECOND_BACKWARD}"
+_ON_GRADIENTS = dict.fromkeys(_UNDER_DDP, _AFTER_DDP) | {
     Basis.OBSERVED: f"Reduce the gradients in every step, wait for that to end, and {_AFTER_REDUCTION}",
     Basis.REPLICATE: "A Replicate parameter needs the same gradient on every rank. If ranks use it on different data "
     "through to_local(), pass grad_placements=[Partial()]. Inputs that are marked Replicate must really be equal.",
