@@ -20,8 +20,9 @@ from rankcheck.diagnosis.explain.source.blocks import (
     place_of,
     walk_scope,
 )
-from rankcheck.diagnosis.explain.source.guards import guards_in
+from rankcheck.diagnosis.explain.source.guards import calls_either_way, guards_in
 from rankcheck.diagnosis.explain.source.searches import losses_without_a_graph
+from rankcheck.diagnosis.explain.variables import keys_of
 from rankcheck.model import TRANSFERS
 
 _MAX_DETOURS = 3
@@ -78,8 +79,9 @@ def find_detours(one: Side, two: Side) -> tuple[Parting, list[Detour]] | None:
 def detours_of(parting: Parting) -> list[Detour]:
     if parting.maker.op in TRANSFERS:  # these are rightly under conditions that pick their ranks
         return []
-    search = _Search(parting)
-    found = sorted(search.everything(), key=lambda detour: (detour.way is Way.LOOP_END, -detour.weight))
+    found = sorted(_Search(parting).everything(), key=lambda detour: (detour.way is Way.LOOP_END, -detour.weight))
+    if parting.passer.op in TRANSFERS and not parting.is_seen_past:  # it may be stuck on its way to the call
+        found = [] if parting.fork else [detour for detour in found if detour.weight == Weight.SHOWN]
     best = max((detour.weight for detour in found), default=Weight.ALIKE)
     if best == Weight.ALIKE:  # as a last resort, since the variables may have parted unseen
         return [] if parting.maker.in_backward else [d for d in found if d.way is not Way.LOOP_END][:1]
@@ -105,16 +107,27 @@ class _Search:
             if index >= self._floor:
                 if block.kind is Kind.TRY:
                     yield from self._handlers(index)
-                elif index >= self._entered and block.kind is Kind.STATEMENT:
-                    yield from self._inside(index)
                 elif index >= self._entered:
-                    yield from self._around(block)
+                    ways = self._inside(index) if block.kind is Kind.STATEMENT else self._around(block)
+                    yield from (way for way in ways if way.way is not Way.CONDITION or self._can_have_skipped(index))
             if block.body and index + 1 < len(self._path):
                 yield from self._jumps(index)
         if self._parting.lead and self._maker.site != self._passer.site:
             yield from self._start(self._path[self._parting.lead[0]])
         if self._maker.in_backward and not self._is_in_the_same_backward():
             yield from self._in_backward(self._path[-1])
+
+    def _can_have_skipped(self, index: int) -> bool:
+        """Rule out a condition in a pass that the passer never began, and one with the call in both branches."""
+        loops = (self._path[each] for each in loops_in(self._path, index) if each >= self._floor)
+        if any((self._passes_ahead(loop) or 0) < 0 and code.owns_its_counter(loop) for loop in loops):
+            return False
+        is_direct = all(block.kind not in (Kind.FUNCTION, Kind.LOOP) for block in self._path[index:])
+        return not (is_direct and calls_either_way(self._path[index], self._library_calls()))
+
+    def _library_calls(self) -> set[str]:
+        """Return the names by which the user's innermost line can have made the call."""
+        return {self._maker.op, *(frame.function for frame in self._maker.record.frames if not frame.user)}
 
     def _is_in_the_same_backward(self) -> bool:
         return self._passer.in_backward and self._parting.lap is None and calls_backward(self._passer)
@@ -140,8 +153,7 @@ class _Search:
 
     def _inside(self, index: int) -> Iterator[Detour]:
         block, inner = self._path[index], self._path[index + 1 : index + 2]
-        library = (frame.function for frame in self._maker.record.frames if not frame.user)
-        callees = {inner[0].frame.function} if inner else {self._maker.op, *library}
+        callees = {inner[0].frame.function} if inner else self._library_calls()
         for guard in () if self._maker.in_backward else guards_in(block.node, callees):
             yield self._weighed(Way.LOOP_END if guard.is_loop else Way.CONDITION, guard.test, block, guard.test)
 
@@ -177,7 +189,7 @@ class _Search:
         ahead = self._passes_ahead(loop)
         if ahead is None or ahead < 0:
             detour = self._weighed(Way.LOOP_END, loop.node, loop, code.header(loop))
-            if isinstance(loop.node, ast.For) and code.calls_only_builtins(loop.node.iter):
+            if isinstance(loop.node, ast.For) and code.keeps_lengths(loop.node.iter):
                 sides = (side.variables(loop) for side in (self._maker, self._passer))
                 own, theirs = (
                     [_length(each.get(name, "")) for name in code.names_in(loop.node.iter)] for each in sides
@@ -322,6 +334,8 @@ def _length(value: str) -> str:
     """Return how many items a variable holds, from the words for it, or "" if they do not say."""
     if value.startswith(("[", "(")):
         return str(len(re.findall(r"\d+", value)))
+    if keys := keys_of(value):
+        return str(len(keys))
     size = re.match(r"(?:(?:list|tuple|set|dict|DataLoader) of |(?:tensor|array) \[)(\d+)", value)
     return size[1] if size else ""
 

@@ -50,6 +50,17 @@ class Parting:
         return loops[-1] if loops and lost and previous and common(self.path, previous.path or ()) > loops[-1] else None
 
     @cached_property
+    def fork(self) -> Block | None:
+        """The call's branch of an `if` or a `match`, if the passer is in another branch of it."""
+        own, theirs = self.path[self.shared :], (self.passer.path or ())[self.shared :]
+        return own[0] if own and theirs and own[0].kind is Kind.BRANCH and own[0].node is theirs[0].node else None
+
+    @cached_property
+    def is_seen_past(self) -> bool:
+        """Whether the passer stands in a later pass of a loop, or further down than the call."""
+        return self.lead[1] > 0 if self.lead else not self.fork and compare(self.passer, self.maker) == 1
+
+    @cached_property
     def previous(self) -> Side | None:
         """The last call that both made."""
         maker, passer = self.maker, self.passer

@@ -24,6 +24,7 @@ _FOR_DIFFERENT_CALLS: tuple[_Adviser, ...] = (
     gradients.for_other_parameters,
     gradients.for_an_unused_result,
     paths.for_branches,
+    paths.for_a_loop_or_a_condition,
     paths.for_a_detour,
     gradients.for_a_backward_that_reduced_nothing,
 )
@@ -53,7 +54,9 @@ _ADVISERS: dict[Enum, tuple[_Adviser, ...]] = {
         hangs.for_a_group_never_made,
         paths.for_a_call_on_some_ranks,
         trainers.for_the_trainers_state,
+        paths.for_a_loop_or_a_condition,
         paths.for_a_detour,
+        hangs.for_a_transfer_without_a_partner,
         hangs.for_any_cycle,
     ),
 }

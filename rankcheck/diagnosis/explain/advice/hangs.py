@@ -77,6 +77,26 @@ def for_a_ring(situation: Situation) -> Advice | None:
     )
 
 
+def for_a_transfer_without_a_partner(situation: Situation) -> Advice | None:
+    """Needs a send or a recv of the user's own whose peer is next in the cycle, and waits for something else."""
+    cycle = _cycle(situation)
+    pairs = [(one, two) for one, two in zip(cycle, (*cycle[1:], cycle[0])) if one.call.is_transfer]
+    pairs = [(one, two) for one, two in pairs if one.call.peer == two.rank != one.rank]
+    if not pairs or situation.finding.on_devices or any(_framework(situation.evidence, one) for one, _ in pairs):
+        return None
+    one, two = min(pairs, key=lambda pair: pair[0].call.op == pair[1].call.op)
+    partner = "recv" if one.call.op == "send" else "send"
+    needs = f"The {one.call.op} on rank {one.rank} needs a {partner} on rank {two.rank}, which waits in"
+    if two.call.op != partner:
+        return Advice(
+            f"{needs} {two.call.op} instead. Give every send its recv, and put the two on the same side of any other "
+            "call that both ranks make."
+        )
+    if two.call.peer in (one.rank, None):
+        return None
+    return Advice(f"{needs} one for rank {two.call.peer} instead. Check the peers, and the order of the transfers.")
+
+
 def for_any_cycle(situation: Situation) -> Advice | None:
     cycle = _cycle(situation)
     if len({_framework(situation.evidence, posted) for posted in cycle}) > 1:  # different work, so no slip in group=

@@ -6,10 +6,10 @@ import ast
 import re
 
 from rankcheck.diagnosis.explain.advice.situation import SAME_CALLS, Advice, Situation, either
-from rankcheck.diagnosis.explain.detours import Detour, Way
+from rankcheck.diagnosis.explain.detours import Detour, Way, Weight
 from rankcheck.diagnosis.explain.frameworks import ALL_MUST_JOIN, DDP_BUCKET, DDP_BUFFERS, DDP_REBUILD, JOIN
 from rankcheck.diagnosis.explain.parting import Parting, calls_backward
-from rankcheck.diagnosis.explain.source.blocks import Block, Kind, common
+from rankcheck.diagnosis.explain.source.blocks import Block
 from rankcheck.diagnosis.explain.source.expressions import calls_in, local_input, names_in, tests_the_rank, trains_from
 from rankcheck.diagnosis.explain.source.searches import filters_of
 from rankcheck.model import MONITORED_BARRIER
@@ -105,6 +105,27 @@ def for_branches(situation: Situation) -> Advice | None:
     return Advice(f"The ranks took different branches at {branch[0]}. {fix}", (), frozenset(names_in(branch[1].test)))
 
 
+def for_a_loop_or_a_condition(situation: Situation) -> Advice | None:
+    """Needs a loop that may be shorter, and conditions of which nothing shows that they came out differently."""
+    if not situation.parting or _are_branches_of_one_call(situation):
+        return None
+    parting, detours = situation.parting
+    loops = [each for each in detours if each.way is Way.LOOP_END]
+    tests = [each for each in detours if each.way is Way.CONDITION and each.weight <= Weight.POSSIBLE]
+    if not loops or not tests or len(loops) + len(tests) < len(detours):
+        return None
+    maker, passer = parting.maker, parting.passer
+    seen = (
+        f"Either the loop at {either([each.place for each in loops])} is shorter on {passer.who}, or the condition at "
+        f"{either([each.place for each in tests])} came out differently there. Nothing shows which."
+    )
+    counts = "" if situation.shift else _counts(parting)
+    otherwise = "If the loops are equal, decide together: all_reduce the condition."
+    sentences = seen, counts, _filtered(parting, loops[0]), _fix(parting, loops[0]), otherwise
+    suspects = maker.ranks if _is_extra(situation, parting) else passer.ranks
+    return Advice(" ".join(filter(None, sentences)), suspects, _read_by(detours))
+
+
 def for_a_detour(situation: Situation) -> Advice | None:
     """Needs a way around the call in the source, which the evidence does not rule out."""
     if not situation.parting or not situation.parting[1] or _are_branches_of_one_call(situation):
@@ -121,13 +142,11 @@ def for_a_detour(situation: Situation) -> Advice | None:
     how, first, suspects = ", or ".join(dict.fromkeys(hows)) + unless, detours[0], passer.ranks
     fixes = dict.fromkeys(_fix(parting, detour) for detour in detours)
     fix = next(iter(fixes)) if len(fixes) == 1 else SAME_CALLS
-    # Where neither side has done anything odd by itself, the blame goes to the one with fewer ranks.
-    is_extra = len(maker.ranks) < len(passer.ranks) or bool(situation.shift and not situation.shift.skipped)
     if ways == {Way.CUT_OFF}:
         seen = f"It is likely that {passer.who} ran backward() without reducing any gradient, {how}."
     elif ways == {Way.RETRY}:
         seen, suspects = f"It is likely that {maker.who} came to the {maker.op} again, {how}.", maker.ranks
-    elif ways == {Way.LOOP_END} and is_extra:
+    elif ways == {Way.LOOP_END} and _is_extra(situation, parting):
         seen, suspects = f"It is likely that the loop at {first.place} is longer on {maker.who}.", maker.ranks
     elif ways == {Way.LOOP_END}:
         seen = f"It is likely that the loop at {either(loops)} is shorter on {passer.who}."
@@ -155,6 +174,11 @@ def for_unequal_counts(situation: Situation) -> Advice | None:
     partings = [situation.parting[0]] if situation.parting else [Parting(*situation.pair[::turn]) for turn in (1, -1)]
     counts = [text for parting in partings if parting.maker.call and (text := _counts(parting))]
     return Advice(" ".join([*counts[:1], SAME_CALLS]))
+
+
+def _is_extra(situation: Situation, parting: Parting) -> bool:
+    """Where neither side has done anything odd by itself, the blame goes to the one with fewer ranks."""
+    return len(parting.maker.ranks) < len(parting.passer.ranks) or bool(situation.shift and not situation.shift.skipped)
 
 
 def _is_unusual(situation: Situation, parting: Parting) -> bool:
@@ -217,15 +241,10 @@ def _read_by(detours: list[Detour]) -> frozenset[str]:
 
 
 def _fork(situation: Situation) -> tuple[str, ast.If] | None:
-    if not situation.pair or not (one := situation.pair[0].path) or not (two := situation.pair[1].path):
+    if not situation.pair or situation.shift or (situation.parting and situation.parting[0].lead):
         return None
-    if situation.shift or (situation.parting and situation.parting[0].lead):
-        return None
-    index = common(one, two)
-    if index == min(len(one), len(two)) or one[index].kind is not Kind.BRANCH:
-        return None
-    node = one[index].node
-    return (one[index].place, node) if node is two[index].node and isinstance(node, ast.If) else None
+    branch = Parting(*situation.pair).fork
+    return (branch.place, branch.node) if branch and isinstance(branch.node, ast.If) else None
 
 
 def _are_branches_of_one_call(situation: Situation) -> bool:

@@ -18,6 +18,7 @@ _FILES = re.compile(r"(^|\.)(exists|isfile|isdir|is_file|is_dir|listdir|glob)$")
 _SAME_EVERYWHERE = re.compile(
     r"(^|\.)(len|range|enumerate|zip|min|max|int|t?range|tqdm|get_world_size|is_initialized)$"
 )
+_VIEWS = re.compile(r"\.(items|keys|values)$|^(sorted|list)$")
 SETTINGS = re.compile(r"(self\.)?(args|cfg|config|conf|opts?|hparams|FLAGS)\.|[A-Z_0-9]+$|world_size$")
 
 
@@ -98,13 +99,21 @@ def local_input(node: ast.AST, function: ast.AST) -> str:
     calls = [call for each in nodes for call in calls_in(each)]
     if any(map(_CLOCKS.search, calls)):
         return "the clock"
-    if any(map(_DICE.search, calls_in(node))):
+    # A loop over random values has a fixed length.
+    is_looped_over = any(isinstance(each, ast.For) and each.iter is node for each in walk_scope(function))
+    draws = [call for call in calls_in(node) if not (is_looped_over and call.endswith(("randn", "rand")))]
+    if any(map(_DICE.search, draws)):
         return "a random number"
     return "the file system" if any(map(_FILES.search, calls)) else ""
 
 
 def calls_only_builtins(node: ast.AST) -> bool:
     return all(map(_SAME_EVERYWHERE.search, calls_in(node)))
+
+
+def keeps_lengths(node: ast.AST) -> bool:
+    """Say whether the number of items in an expression follows from the lengths of its variables."""
+    return all(_SAME_EVERYWHERE.search(call) or _VIEWS.search(call) for call in calls_in(node))
 
 
 def trains_from(test: ast.expr, block: Block) -> bool:
@@ -134,6 +143,11 @@ def counter(loop: Block) -> str:
     if not isinstance(loop.node, ast.For) or not _counting_call(loop):
         return ""
     return dotted(getattr(loop.node.target, "elts", [loop.node.target])[0])
+
+
+def owns_its_counter(loop: Block) -> bool:
+    """Say whether nothing else in the function sets a loop's counter."""
+    return all(node is loop.node for name, node in changes(loop.function) if name == counter(loop))
 
 
 def first_value(loop: Block) -> ast.expr | None:

@@ -1,11 +1,13 @@
-"""The conditions and loops inside one statement: `a and f()`, `f() if a else b`, and comprehensions."""
+"""What in one statement decides on a call: `a and f()`, `f() if a else b`, comprehensions, an `if`'s branches."""
 
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from rankcheck.diagnosis.explain.source.blocks import Block
 from rankcheck.diagnosis.explain.source.expressions import calls_in, dotted
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -27,6 +29,19 @@ def guards_in(statement: ast.AST, callees: Collection[str]) -> list[Guard]:
     choice = getattr(statement, "value", None)
     is_clear = isinstance(choice, ast.IfExp) and bool(calls_in(choice.body)) != bool(calls_in(choice.orelse))
     return [Guard(choice.test)] if isinstance(choice, ast.IfExp) and is_clear else []
+
+
+def calls_either_way(branch: Block, callees: Collection[str]) -> bool:
+    """Say whether the other branch of an `if` is sure to call these functions as often as this one can."""
+    if not isinstance(node := branch.node, ast.If):
+        return False
+    other = node.orelse if branch.body is node.body else node.body
+    sure = [each for each in other if isinstance(each, (ast.Expr, ast.Assign)) and not guards_in(each, callees)]
+    own, theirs = (
+        Counter(name for each in body for call in calls_in(each) if (name := call.rpartition(".")[2]) in callees)
+        for body in (branch.body, sure)
+    )
+    return bool(own) and own <= theirs
 
 
 def _guarded(node: ast.AST) -> Iterator[tuple[Guard, list[ast.expr]]]:
