@@ -110,3 +110,21 @@ def test_without_evidence_neither_the_loop_nor_the_condition_is_favoured(run, ca
         dist.barrier()
 
     assert_advice(run(program, env={"CAUSE": cause}), ["Nothing shows which"], ["likely"], [0])
+
+
+@pytest.mark.parametrize("takes_it", ["", "takes it"])
+def test_an_exit_is_blamed_only_if_the_rank_left_by_it(run, takes_it):
+    def program(rank):
+        def is_unfit():
+            return bool(sys.argv[1]) and not rank
+
+        try:
+            if is_unfit():
+                sys.exit()
+            for _ in iter([0] * (2 + rank)):
+                dist.all_reduce(torch.ones(2))
+        finally:
+            dist.destroy_process_group()
+
+    text = " ".join(run(program, args=[takes_it]).assert_fault("missing", suspects=[0])["text"].split())
+    assert ("the exit at" in text) == bool(takes_it), text

@@ -228,8 +228,15 @@ class _Search:
             for jump in _jumps_in(statement):
                 way = self._way_of(jump, function, loop, is_before)
                 conditions = conditions_around(statement, jump)
-                if way and conditions:
+                if way and conditions and not (_is_exit(jump) and self._has_left_elsewhere(block, statement)):
                     yield self._jump(way, jump, block, conditions)
+
+    def _has_left_elsewhere(self, block: Block, statement: ast.stmt) -> bool:
+        """A rank that left from another line of the same function did not take the exit in this statement."""
+        ending, own = self._passer.state.ending, block.frame
+        frames = ending.frames if ending else ()
+        lines = [frame.line for frame in frames if (frame.file, frame.function) == (own.file, own.function)]
+        return bool(lines) and not any(statement.lineno <= line <= (statement.end_lineno or 0) for line in lines)
 
     def _is_behind_both(self, index: int, statement: ast.stmt, is_before: bool) -> bool:
         if not self._behind:
