@@ -76,6 +76,8 @@ def test_the_table_says_invalid_just_when_gloo_fails_the_call_alone(run):
     assert {each[0] for each in foreseen} == {flaw.name for flaw in Flaw if flaw in traits_of("gloo").refuses}
     # A few are left to the backend.
     unforeseen = [which for flaw, outcome, which in outcomes if not flaw and outcome != "taken"]
+    if torch.__version__ < "2.13":  # its Gloo has no all_to_all of lists
+        unforeseen = [which for which in unforeseen if not which.endswith("alltoall_")]
     assert len(unforeseen) < len(foreseen) / 40, unforeseen
 
 

@@ -50,11 +50,12 @@ def experts(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    class Experts(nn.ModuleDict):
+    class Experts(nn.Module):
         def forward(self, x, chosen):
-            return sum(self[name](x) for name in chosen)
+            return sum(getattr(self, name)(x) for name in chosen)
 
-    model = Experts({name: nn.Linear(4, 4) for name in "abc"})
+    model = Experts()
+    model.a, model.b, model.c = (nn.Linear(4, 4) for _ in range(3))
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     model(torch.ones(2, 4), os.environ["ROUTES"].split()[rank]).sum().backward()  # <-
 
@@ -77,14 +78,15 @@ def test_an_output_that_one_rank_drops_under_fsdp_is_traced_to_its_forward_line(
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        class Heads(nn.ModuleDict):
+        class Heads(nn.Module):
             def forward(self, x):
-                main = self["main"](x)
-                extra = self["extra"](x)  # <-
+                main = self.main(x)
+                extra = self.extra(x)  # <-
                 return main, extra
 
-        model, mesh = Heads({name: nn.Linear(4, 4) for name in ("main", "extra")}), init_device_mesh("cpu", (2,))
-        for module in (*model.values(), model):
+        model, mesh = Heads(), init_device_mesh("cpu", (2,))
+        model.main, model.extra = nn.Linear(4, 4), nn.Linear(4, 4)
+        for module in (*model.children(), model):
             fully_shard(module, mesh=mesh)
         sum(model(torch.ones(2, 4))[: 2 - rank]).sum().backward()
 
