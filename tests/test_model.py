@@ -135,6 +135,18 @@ def test_random_programs(first):
     assert set(kinds) == {"completes", "mismatch", "missing", "deadlock"}
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(525, id="senders of a gather that left no word are not blamed"),
+        pytest.param(4031, id="a departed rank's open call does not hide a later fault"),
+        pytest.param(5313, id="one send does not fill two receives from any source"),
+    ],
+)
+def test_a_rare_program(seed):
+    assert "completes" not in check([seed])
+
+
 @pytest.mark.parametrize("mode", ["strict", "watch"])
 def test_senders_of_a_gather_may_leave_with_their_relay(mode):
     gather = ("collective", 0, "gather", 4, 19, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -171,12 +172,21 @@ class Evidence:
         peers = [call.peer] if call.peer is not None else [p for p in self.members(posted) if p != rank]
         other = "recv" if call.op == "send" else "send"
         posts = ((peer, other, call.channel, call.tag, to) for peer in peers for to in (rank, None))
-        return tuple(peers) if self._open_transfers.isdisjoint(posts) else ()
+        offers = sum(self._open_transfers[post] for post in posts)
+        return () if offers and offers > self._ahead_from_any_source(posted) else tuple(peers)
+
+    def _ahead_from_any_source(self, posted: Posted) -> int:
+        """Count the receives from any source that come before this one, each of which takes a send first."""
+        rank, call = posted
+        if call.peer is not None:
+            return 0
+        alike = (c for c in self.states[rank].calls if (c.channel, c.tag, c.peer) == (call.channel, call.tag, None))
+        return sum(other.serial < call.serial and other.offered for other in alike)
 
     @cached_property
-    def _open_transfers(self) -> set[tuple[int, str, int, int, int | None]]:
-        return {
+    def _open_transfers(self) -> Counter[tuple[int, str, int, int, int | None]]:
+        return Counter(
             (rank, call.op, call.channel, call.tag, call.peer)
             for rank, call in self.calls()
             if call.is_transfer and call.status != AGREED and not self.states[rank].ending
-        }
+        )

@@ -26,7 +26,7 @@ def run_tests(pytester, monkeypatch):
         result = pytester.runpytest_subprocess(*OPTIONS, "--junitxml=out.xml", *options, timeout=240)
         ends = {"output": result.stdout.str()}
         for case in ElementTree.parse(pytester.path / "out.xml").iter("testcase"):
-            end = next(iter(case), None)
+            end = next((child for child in case if child.tag != "properties"), None)
             ends[case.get("name")] = "passed" if end is None else f"{end.tag}: {end.text or end.get('type')}"
         return ends
 

@@ -134,6 +134,8 @@ def _blame(
     group = calls[0].call.group
     endings = {rank: ending for rank in sorted(ranks) if (ending := evidence.ending(rank, group))}
     first = tuple(rank for rank, ending in endings.items() if not (ending.ours or ending.from_backend))
+    if may_return_early(calls[0].call):  # those that left no word may have done their part
+        first = tuple(rank for rank in first if endings[rank] is not VANISHED) or first
     if not first and not any(ending.ours for ending in endings.values()):
         first = tuple(rank for rank in evidence.peers if evidence.ending(rank, group) is KILLED)
         if not first and not evidence.offline and (silent := tuple(filter(evidence.is_silent, evidence.peers))):

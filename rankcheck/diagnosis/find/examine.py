@@ -18,6 +18,16 @@ def examine(evidence: Evidence) -> list[Finding]:
     if mismatches:
         return mismatches
     departures = list(find_departures(evidence))
+    # A rank's last state never changes, so what only it shows would hide every later fault.
+    past = [finding for finding in departures if _concerns_only_ranks_that_left(evidence, finding)]
+    return _hangs(evidence, [finding for finding in departures if finding not in past]) + past
+
+
+def _concerns_only_ranks_that_left(evidence: Evidence, finding: Finding) -> bool:
+    return not evidence.offline and all(evidence.states[rank].ending for rank, _ in finding.calls)
+
+
+def _hangs(evidence: Evidence, departures: list[Finding]) -> list[Finding]:
     if any(not finding.patience and finding.kind is not CommandKind.RELEASE for finding in departures):
         return departures
     deadlocks = [*find_device_deadlock(evidence), *find_deadlock(evidence)]
