@@ -139,6 +139,7 @@ def test_random_programs(first):
     "seed",
     [
         pytest.param(525, id="senders of a gather that left no word are not blamed"),
+        pytest.param(3574, id="a rank whose relay left with the verdict does not stay in its dispute"),
         pytest.param(4031, id="a departed rank's open call does not hide a later fault"),
         pytest.param(5313, id="one send does not fill two receives from any source"),
     ],

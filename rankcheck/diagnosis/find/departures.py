@@ -11,6 +11,7 @@ from rankcheck.model import (
     AGREED,
     BLOCKING,
     CREATE,
+    DISPUTED,
     MONITORED_BARRIER,
     OPEN,
     CallRecord,
@@ -53,7 +54,7 @@ def find_departures(evidence: Evidence) -> Iterator[Finding]:
 def _needs_every_member(call: CallRecord) -> bool:
     if call.op == CREATE:
         return call.status == OPEN and call.manner == BLOCKING and not call.completed
-    return call.status == OPEN and not call.completed and call.op != MONITORED_BARRIER
+    return call.status in (OPEN, DISPUTED) and not call.completed and call.op != MONITORED_BARRIER
 
 
 def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], patience: float) -> Iterator[Finding]:
@@ -68,7 +69,8 @@ def _never_came(evidence: Evidence, key: object, needy: tuple[Posted, ...], pati
         yield Finding(CommandKind.UNWRAP, call.group, needy)
         return
     failed = any(wait.failed for posted in needy for wait in evidence.states[posted.rank].waits)
-    if not failed and may_return_early(call) and all(ending is VANISHED for ending in endings.values()):
+    may_succeed = not failed and may_return_early(call) and call.status != DISPUTED
+    if may_succeed and all(ending is VANISHED for ending in endings.values()):
         yield Finding(CommandKind.RELEASE, key, needy)  # they may have done their part and left; the backend knows
         if not (call.forwarded and call.launch and call.launch.connects and not call.launch.enqueued):
             return
