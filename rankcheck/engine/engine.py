@@ -425,8 +425,9 @@ class Engine:
 
     def tally(self) -> Tally:
         # Ranks that have yet to come to a call have this rank's word of it, and compare it themselves.
-        departed, ended = self._roster.departed(), (call for call in self._log.open.values() if call.completed)
-        uncompared = self._collectives.dropped + sum(not departed.isdisjoint(call.other_side) for call in ended)
+        away = self._roster.departed() | self._roster.unresponsive
+        ended = (call for call in self._log.open.values() if call.completed)
+        uncompared = self._collectives.dropped + sum(not away.isdisjoint(call.other_side) for call in ended)
         broken = any(group.broken_by for group in self._groups)
         stuck = broken and self._verdicts.may_have_left_a_call_stuck()
         return Tally(self._log.serial, uncompared, self._groups.calls_by_group(), broken, stuck)
