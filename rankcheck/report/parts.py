@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 
 from rankcheck.fingerprint import Difference
 from rankcheck.model import Frame, PeerInfo
@@ -101,10 +101,10 @@ class Content:
     job: str = ""
     id: str = ""
     path: str = ""
-    _: KW_ONLY  # `Report.text` keeps its position
-    blame: str = UNKNOWN
-    waits: tuple[Waiting, ...] = ()
-    time: str = ""  # when it was saved, in UTC
-    launcher: dict[str, str] = field(default_factory=dict, hash=False)
-    parameters: tuple[str, ...] = ()  # of a divergence: those that differ, or are not finite
-    steps: tuple[int, ...] = ()  # and the optimizer steps in or between which that began
+    # By keyword, so that `Report.text` keeps its position. Python 3.10 cannot resolve a KW_ONLY annotation.
+    blame: str = field(default=UNKNOWN, kw_only=True)
+    waits: tuple[Waiting, ...] = field(default=(), kw_only=True)
+    time: str = field(default="", kw_only=True)  # when it was saved, in UTC
+    launcher: dict[str, str] = field(default_factory=dict, hash=False, kw_only=True)
+    parameters: tuple[str, ...] = field(default=(), kw_only=True)  # of a divergence: those at fault
+    steps: tuple[int, ...] = field(default=(), kw_only=True)  # and the optimizer steps in or between which that began
